@@ -1,0 +1,51 @@
+"""Maximum likelihood and MAP for any PyMC model, with standard errors that can be trusted."""
+
+from importlib.metadata import version
+
+import pointfit.report.display  # noqa: F401  registers how results print
+from pointfit.errors import Finding, FitError, ModelError
+from pointfit.estimation.fitting import fit
+from pointfit.estimation.result import Fit, Mode
+from pointfit.inference.bootstrap import Bootstrap, bootstrap
+from pointfit.inference.covariance import Covariance, covariance
+from pointfit.inference.derived import derive, predict
+from pointfit.inference.hypotheses import TestResult, lr_test, score_test, wald_test
+from pointfit.inference.likelihood import Likelihood, likelihood
+from pointfit.inference.posterior import PosteriorComparison, compare_posterior
+from pointfit.inference.profile import Profile, profile
+from pointfit.inference.selection import compare, log_evidence
+from pointfit.inference.specification import information_test
+from pointfit.report.export import to_arviz
+from pointfit.report.summary import summary
+
+__version__ = version("pointfit")
+
+__all__ = [
+    "Bootstrap",
+    "Covariance",
+    "Finding",
+    "Fit",
+    "FitError",
+    "Likelihood",
+    "Mode",
+    "ModelError",
+    "PosteriorComparison",
+    "Profile",
+    "TestResult",
+    "bootstrap",
+    "compare",
+    "compare_posterior",
+    "covariance",
+    "derive",
+    "fit",
+    "information_test",
+    "likelihood",
+    "log_evidence",
+    "lr_test",
+    "predict",
+    "profile",
+    "score_test",
+    "summary",
+    "to_arviz",
+    "wald_test",
+]

@@ -1,0 +1,1 @@
+"""Scalar formulas for one row: simplified, differentiated and turned into NumPy code."""

@@ -1,0 +1,1 @@
+"""Finds the maximum and says what kind of maximum it is."""

@@ -1,0 +1,95 @@
+"""Labelled estimates, errors and bounds, with the large Deterministics computed on first use."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from pointfit.estimation.preparation import fixed_values
+from pointfit.estimation.solution import Reading, Solution
+from pointfit.graph.labels import as_dataset
+from pointfit.numerics.spread import Spread
+from pointfit.numerics.types import Array
+
+LARGE = 1000
+
+
+class _Deferred(BackendArray):
+    def __init__(self, compute: Callable[[], Array], shape: tuple[int, ...]) -> None:
+        self.compute, self.shape, self.dtype = compute, shape, np.dtype(float)
+
+    def __getitem__(self, key: Any) -> Any:
+        def pick(index: Any) -> Array:
+            with np.errstate(all="ignore"):
+                return np.array(self.compute().reshape(self.shape)[index])
+
+        return indexing.explicit_indexing_adapter(
+            key, self.shape, indexing.IndexingSupport.BASIC, pick
+        )
+
+    def __deepcopy__(self, memo: Any) -> "_Deferred":
+        return self
+
+    def __reduce__(self) -> Any:
+        return indexing.NumpyIndexingAdapter, (self.compute().reshape(self.shape),)
+
+
+class Readings(Mapping[str, Reading]):
+    """Each reported variable's reading under one covariance, computed once."""
+
+    def __init__(self, solution: Solution, spread: Spread | None = None) -> None:
+        self.solution, self.spread = solution, spread
+        self._held = fixed_values(solution.problem)
+        self._known: dict[str, Reading] = {}
+
+    def __iter__(self) -> Any:
+        return iter(self.solution.problem.reported)
+
+    def __len__(self) -> int:
+        return len(self.solution.problem.reported)
+
+    def __getitem__(self, name: str) -> Reading:
+        if name not in self._known:
+            found = self.solution.variable(name, self.spread)
+            if name in self._held:
+                found = Reading(*(np.array(part) for part in found))
+                for position, value in self._held[name].items():
+                    for part, exact in zip(found, (value, 0.0, False, False, False), strict=True):
+                        part[position] = exact
+            self._known[name] = found
+        return self._known[name]
+
+    def dataset(self, field: str) -> xr.Dataset:
+        problem = self.solution.problem
+
+        def is_large(name: str) -> bool:
+            return name not in problem.graph.unknowns and problem.parameters.axes[name].size > LARGE
+
+        return labelled(self.solution, lambda name: getattr(self[name], field), is_large)
+
+
+def labelled(
+    solution: Solution, compute: Callable[[str], Array], deferred: Callable[[str], bool]
+) -> xr.Dataset:
+    problem = solution.problem
+
+    def later(name: str) -> Any:
+        @cache
+        def values() -> Array:
+            problem.binding.verify()
+            return compute(name)
+
+        return indexing.LazilyIndexedArray(_Deferred(values, problem.parameters.axes[name].shape))
+
+    arrays = {n: later(n) if deferred(n) else np.array(compute(n)) for n in problem.reported}
+    return as_dataset(problem.parameters.axes, arrays)
+
+
+def bounds(solution: Solution) -> tuple[xr.Dataset, xr.Dataset]:
+    support = cache(lambda name: solution.problem.support(name, solution.x))
+    lower = labelled(solution, lambda name: support(name)[0], lambda _: True)
+    return lower, labelled(solution, lambda name: support(name)[1], lambda _: True)

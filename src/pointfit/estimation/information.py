@@ -1,0 +1,91 @@
+"""Covariances that do not come from the curvature at the maximum."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pointfit.errors import ModelError
+from pointfit.estimation.solution import Solution
+from pointfit.numerics.types import Array, dense
+from pointfit.objective.expectation import Expectation, simulated_information
+from pointfit.objective.face import Constraint
+from pointfit.objective.term import refuse_if_too_dense
+
+
+def frame(solution: Solution) -> Array:
+    """Columns of one standard error each that span the regular directions of what was maximised."""
+    spread, hidden = solution.spread, solution.face.objective.hidden
+    refuse_if_too_dense(len(solution.smooth.free))
+    if spread.factor is not None and not len(hidden):
+        return spread.carrier @ spread.factor.draw(np.eye(spread.carrier.shape[1]))
+    root = spread.root.copy()
+    root[hidden] = 0
+    return root
+
+
+def inverse_root(matrix: Array, what: str) -> Array:
+    """R with R R' equal to the inverse."""
+    scale = np.sqrt(np.abs(matrix.diagonal()))
+    values, vectors = np.linalg.eigh(np.nan_to_num(matrix / scale / scale[:, None]))
+    if not np.all(values > 1e-13):
+        raise ModelError(
+            f"{what} is singular here, so it gives no errors. Use pf.bootstrap or pf.profile."
+        )
+    return vectors / np.sqrt(values) / scale[:, None]
+
+
+def prior_curvature(solution: Solution, basis: Array) -> Array:
+    """What the priors, and the bend of any constraint, add to the likelihood's information."""
+    objective, x = solution.face.objective, solution.maximum.x
+    visible = np.flatnonzero(basis.any(1))
+    whole, own = (
+        o.evaluate(x, 2, visible, basis[visible]).hessian
+        for o in (objective, objective.likelihood())
+    )
+    return own - whole
+
+
+def expected_information(
+    solution: Solution, basis: Array, draws: int, rng: np.random.Generator
+) -> Array:
+    """Along `basis`: a stack of one exact matrix, or of one for each simulated data set."""
+    problem, x = solution.problem, solution.x
+    exact = None if problem.request.integrate else Expectation(problem).at(x, basis)
+    if exact is not None:
+        return exact[None]
+    return simulated_information(problem, x, basis, draws, rng)
+
+
+def past_kinks(solution: Solution) -> Solution:
+    """For a kinked likelihood, free the directions that its kinks hold and use expected curvature."""
+    maximum, x, face = solution.maximum, solution.maximum.x, solution.face
+    kinked = [c for c in face.objective.corners(x) if c.kind == "kink" and c.is_likelihood]
+    if not kinked or maximum.exact_fit:
+        return solution
+    lasting = [c for c in maximum.contacts if c.corner not in kinked]
+    terms = [contact.corner.position.take(contact.rows) for contact in lasting]
+    smooth = face.constrained(x, [Constraint(t, t.rows(x)) for t in terms]) if terms else face
+    assert smooth is not None
+    basis = dense(smooth.tangent(x))
+    try:
+        information = expected_information(solution, basis, 200, np.random.default_rng(0)).mean(0)
+    except ModelError:  # a Potential cannot be simulated, but its scores estimate the same matrix
+        scores = np.vstack(list(face.objective.scores(x, basis)))
+        weights = face.objective.weights
+        information = scores.T @ (scores if weights is None else scores * weights[:, None])
+    information = information + prior_curvature(solution, basis)
+    scale = np.sqrt(np.maximum(information.diagonal(), 1e-300))
+    values, vectors = np.linalg.eigh(information / scale / scale[:, None])
+    known = values > 1e-11
+    root = basis @ (vectors[:, known] / np.sqrt(values[known]) / scale[:, None])
+    # Between two data values a median is not unique, yet it is identified.
+    ridges = list((basis @ (vectors[:, ~known] / scale[:, None])).T)
+    witnesses = [x + ridge for ridge in ridges]
+    geometry = replace(maximum.geometry, ridges=ridges, witnesses=witnesses, singular=False)
+    held = smooth.free[np.argsort(np.abs(vectors[:, ~known]).sum(1))[len(values) - len(ridges) :]]
+    return replace(
+        solution,
+        maximum=replace(maximum, contacts=lasting, geometry=geometry),
+        smooth=smooth.holding(x, held),
+        spread=face.objective.spread(x, root),
+    )

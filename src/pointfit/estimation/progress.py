@@ -1,0 +1,49 @@
+"""A progress bar that appears only once the work has proved to be long."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from pointfit.objective.face import on_evaluation
+
+PATIENCE = 2.0  # seconds
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Overflow on the way to a maximum is expected, and is dealt with where it happens."""
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+@contextmanager
+def progress(title: str, show: bool, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Yields a function that counts finished items; with no `total`, passes over the data count."""
+    began, done = time.monotonic(), 0
+    bar: Progress | None = None
+
+    def advance(count: int) -> None:
+        nonlocal bar, done
+        done += count
+        if bar is None and show and time.monotonic() - began > PATIENCE:
+            counter = "{task.completed:.0f}" + (" passes" if total is None else f" of {total}")
+            columns = TextColumn(title), BarColumn(), TextColumn(counter), TimeElapsedColumn()
+            bar = Progress(*columns, console=Console(stderr=True), transient=True)
+            bar.add_task(title, total=total)
+            bar.start()
+        if bar is not None:
+            bar.update(bar.task_ids[0], completed=done)
+
+    token = on_evaluation.set(lambda: advance(total is None))
+    try:
+        with quietly():
+            yield advance
+    finally:
+        on_evaluation.reset(token)
+        if bar is not None:
+            bar.stop()

@@ -1,0 +1,121 @@
+"""The frozen result of a fit."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import singledispatch
+
+import xarray as xr
+
+from pointfit.errors import Finding, ModelError
+from pointfit.estimation.solution import Solution
+
+
+@singledispatch
+def as_text(result: object) -> str:
+    """How a result prints. The report layer registers the real thing."""
+    return object.__repr__(result)
+
+
+@singledispatch
+def as_html(result: object) -> str:
+    """How a result shows in a notebook."""
+    raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A local maximum: its free variables, log-likelihood and objective."""
+
+    estimate: xr.Dataset
+    loglik: float
+    logp: float
+
+
+@dataclass(frozen=True)
+class Description:
+    """What was maximised, by the names of the variables in each role."""
+
+    modelled: tuple[str, ...]
+    conditioned_on: tuple[str, ...]
+    parameters: tuple[str, ...]
+    priors_used: tuple[str, ...]
+    priors_dropped: tuple[str, ...]
+    fixed: tuple[str, ...]
+    integrated: tuple[str, ...]
+    left_out: tuple[str, ...]
+    method: str  # how the effects were integrated
+    data_digest: str
+    restricted_df: int  # coefficients with flat priors that were integrated out, as in REML
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A certified maximum. A number that does not exist is NaN or inf, with a finding.
+
+    Attributes
+    ----------
+    objective : {"MLE", "MAP"}
+    estimate, se : xarray.Dataset
+        Over the free variables and Deterministics, on the natural scale.
+    loglik : float
+        The log-likelihood with all its constants and no prior; marginal if effects were integrated.
+    logp : float
+        The value that was maximised.
+    nobs, df : float
+        The number of observations, and of identified free dimensions.
+    status : {"regular", "boundary", "infinite", "unidentified", "nonsmooth"}
+    findings : tuple of Finding
+        What is irregular, why, and what to do.
+    modes : tuple of Mode
+        The distinct local maxima that were found, best first.
+    description : Description
+        Which variables played which role.
+    """
+
+    objective: str
+    estimate: xr.Dataset
+    se: xr.Dataset
+    loglik: float
+    logp: float
+    nobs: float
+    df: float
+    status: str
+    findings: tuple[Finding, ...]
+    modes: tuple[Mode, ...]
+    description: Description
+    lower_bound: xr.Dataset
+    upper_bound: xr.Dataset
+    state: Solution | None = None  # None once loaded without the model
+    stored: Mapping[str, xr.Dataset] = field(default_factory=dict)  # what a file had instead
+
+    @property
+    def conditional(self) -> bool:
+        """Whether the likelihood conditions on covariates, as opposed to being joint."""
+        return bool(self.description.conditioned_on)
+
+    @property
+    def aic(self) -> float:
+        return 2 * self.df - 2 * self.loglik
+
+    @property
+    def bic(self) -> float:
+        return self.df * math.log(self.nobs) - 2 * self.loglik
+
+    @property
+    def cross_entropy(self) -> float:
+        """The negative log-likelihood for each observation, in nats."""
+        return -self.loglik / self.nobs
+
+    def solution(self, purpose: str) -> Solution:
+        """The model and data behind the fit, once they are known to be unchanged."""
+        if self.state is None:
+            raise ModelError(f"{purpose} needs the model. Load the fit with pf.load(path, model).")
+        self.state.problem.binding.verify()
+        return self.state
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)

@@ -1,0 +1,116 @@
+"""Starting points: one with a positive density, in the right units, and others to try."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pointfit.numerics.types import Array
+from pointfit.objective.face import Face
+
+_MOST_SINGLE_MOVES = 12
+
+
+def moves_for(face: Face, spans: Sequence[Array], logarithmic: bool) -> list[Array]:
+    """Each variable as a whole and, while they are few, each coordinate alone."""
+    wanted = np.isfinite(face.stride) if logarithmic else np.ones(len(face.free), bool)
+    groups = [
+        own for span in spans if len(own := np.flatnonzero(np.isin(face.free, span) & wanted))
+    ]
+    singles = [own[i : i + 1] for own in groups if len(own) > 1 for i in range(min(len(own), 40))]
+    return groups + singles if not logarithmic or len(singles) <= _MOST_SINGLE_MOVES else groups
+
+
+def _impossible_rows(face: Face, z: Array) -> float:
+    x = face.lift(z)
+    if x is None:
+        return np.inf
+    return sum(np.sum(~np.isfinite(rows)) for rows in face.objective.contributions(x).values())
+
+
+def find_feasible(face: Face, z: Array, spans: Sequence[Array]) -> Array:
+    """A point with as few impossible rows as moves of every size can reach."""
+    fewest, rng = _impossible_rows(face, z), np.random.default_rng(0)
+    sizes = [
+        sign * 10.0**power
+        for power in (0, -1, 1, -2, 2, -4, 3, -7, 4, 6, 9, 12)
+        for sign in (1, -1)
+    ]
+    logarithmic = np.isfinite(face.stride)
+
+    def candidates(base: Array) -> Iterator[Array]:
+        for size in sizes:
+            on_log_scale = np.sign(size) * min(
+                30.0, abs(size) if abs(size) < 1 else 1 + np.log(abs(size))
+            )
+            for move in moves_for(face, spans, logarithmic=False):
+                moved = base.copy()
+                moved[move] += np.where(logarithmic[move], on_log_scale, size)
+                yield moved
+        for size in sizes * 8:
+            yield base + rng.standard_normal(len(base)) * np.where(logarithmic, 3.0, size)
+
+    for _ in range(20):
+        before = fewest
+        for candidate in candidates(z):
+            if not fewest:
+                return z
+            if (count := _impossible_rows(face, candidate)) < fewest:
+                z, fewest = candidate, count
+        if fewest == before:
+            break
+    return z
+
+
+def rescale(face: Face, z: Array, spans: Sequence[Array]) -> Array:
+    """Bring scale-like parameters to the size of the data, the most rewarding first."""
+    moves, value = moves_for(face, spans, logarithmic=True), face(z, 0).value
+    for _ in range(min(len(moves) + 1, 6)):
+        reached = [_along(face, z, value, move) for move in moves]
+        best, top = max(reached, key=lambda found: found[1], default=(z, value))
+        if not top > value + 1:
+            break
+        z, value = best, top
+    return z
+
+
+def _along(face: Face, z: Array, value: float, move: Array) -> tuple[Array, float]:
+    origin, step, direction = z[move[0]], 1.0, 0.0
+    while step >= 1:
+        for side in (direction,) if direction else (1.0, -1.0):
+            moved = z.copy()
+            moved[move] += side * step
+            # Small gains lead on to a plateau, so they do not count.
+            if (
+                abs(moved[move[0]] - origin) < 45
+                and value + 0.5 < (there := face(moved, 0).value) < np.inf
+            ):
+                z, value, direction, step = moved, there, side, min(2 * step, 4.0)
+                break
+        else:
+            step /= 2
+    return z, value
+
+
+def scatter(
+    start: Array, best: Array, width: Array, stride: Array, rng: np.random.Generator
+) -> Iterator[Array]:
+    """An endless variety of starts. `width` is the spread that one observation would leave."""
+    logarithmic = np.isfinite(stride)
+    yield np.where(logarithmic, start, 2 * start - best)
+    turn = 0
+    while True:
+        noise, kind = rng.standard_normal(len(start)), turn % 6
+        if kind in (0, 2, 4):
+            moved = best + noise * width * {0: 1.0, 2: 3.0, 4: 8.0}[kind]
+        elif kind == 1:
+            moved = np.where(start == 0, noise * np.abs(best), start * np.exp(noise))
+        elif kind == 3:
+            moved = np.where(start == 0, best, start) * np.exp(
+                2.5 * noise * (rng.random(len(start)) < 0.6)
+            )
+        else:
+            moved = np.where(rng.random(len(start)) < 0.5, best, start) * (1 + 0.3 * noise)
+        yield np.where(
+            logarithmic, (best if kind % 2 == 0 else start) + noise * (1 + kind / 4), moved
+        )
+        turn += 1

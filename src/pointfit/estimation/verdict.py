@@ -1,0 +1,155 @@
+"""Finishes a climb and certifies what kind of maximum it reached."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from pointfit.estimation.cornering import Contact, Unkinked, ascend_corners, has_kinks
+from pointfit.estimation.walks import BetterPoint, Geometry, Walker
+from pointfit.estimation.weakness import weak_coordinates
+from pointfit.numerics.newton import TOLERANCE, Summit, ascend, is_quadratic, rounding_noise
+from pointfit.numerics.types import Array, Surface
+from pointfit.objective.face import Face
+
+
+@dataclass(frozen=True)
+class Maximum:
+    """A certified maximum. It is regular on `face`, whatever else was held to make it so."""
+
+    x: Array
+    value: float
+    face: Face
+    summit: Summit
+    contacts: list[Contact] = field(default_factory=list)
+    geometry: Geometry = field(default_factory=Geometry)
+    exact_fit: bool = False
+
+    @property
+    def is_regular(self) -> bool:
+        return not (self.contacts or self.geometry.limits or self.geometry.ridges)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A climb that certified nothing. `runaway` lists coordinates along which it rose without end."""
+
+    x: Array
+    value: float
+    runaway: Array = field(default_factory=lambda: np.empty(0, int))
+    culprit: str | None = None  # the term that grows
+    rows: Array = field(default_factory=lambda: np.empty(0, int))
+
+
+def local_ascent(
+    face: Face, z: Array, tolerance: float = TOLERANCE, iterations: int = 400
+) -> tuple[Face, Summit, list[Contact]]:
+    """The nearest stationary point, which may rest on kinks or walls."""
+    x = face.lift(z)
+    if x is None:
+        return face, Summit(z, -np.inf, None, False), []
+    if not has_kinks(face, x):
+        walled = bool(face.objective.corners(x))
+        summit = ascend(face, z, tolerance, min(iterations, 60) if walled else iterations)
+        if summit.converged or not walled or not np.isfinite(summit.value):
+            return face, summit, []
+        found = ascend_corners(face, summit.z, min(iterations, 60))
+        if found[2] or found[1].converged:
+            return found
+        return face, ascend(face, found[1].z, tolerance, iterations), []
+    return ascend_corners(face, z, min(iterations, 100))
+
+
+def certify(face: Face, z: Array, anchor: Array, iterations: int = 400) -> Maximum | Failure:
+    """Climb from `z` until a maximum is certified. `anchor` is an ordinary point, such as the start."""
+    failure = Failure(face.origin, -np.inf)
+    for _ in range(12):
+        edge, summit, contacts = local_ascent(face, z, iterations=iterations)
+        x = edge.lift(summit.z)
+        if x is None or not summit.value > -np.inf:
+            return failure
+        failure = Failure(x, summit.value)
+        if edge.objective.audit(x):
+            z = x[face.free]
+            continue
+        try:
+            found = _examine(edge, summit, x, anchor)
+        except BetterPoint as better:
+            z = better.x[face.free]
+            continue
+        return replace(found, contacts=contacts) if found else _runaway(face, failure, anchor)
+    return failure
+
+
+def _smooth(face: Face, summit: Summit) -> Surface:
+    return Unkinked(face, summit.z) if has_kinks(face, face.origin) else face
+
+
+def _examine(face: Face, summit: Summit, x: Array, anchor: Array) -> Maximum | None:
+    here = summit.curvature
+    if here is None or summit.noise > 0.5 or not (summit.converged or here.decrement < 1e-5):
+        return None
+    if summit.converged and is_quadratic(_smooth(face, summit), summit):
+        return Maximum(x, summit.value, face, summit)
+    reference = np.zeros(len(x))
+    ordinary = face(anchor[face.free], 2)
+    if np.isfinite(ordinary.value):
+        reference[face.free] = np.nan_to_num(np.abs(ordinary.hessian.diagonal()), posinf=0)
+    reference[np.isfinite(face.strides)] = 1.0
+    slack, regular, weak = here.decrement, face, np.empty(0, int)
+    for _ in range(8):
+        more = regular.free[
+            weak_coordinates(_smooth(regular, summit), summit, reference[regular.free])
+        ]
+        if not len(more):
+            return None
+        weak = np.union1d(weak, more)
+        regular = face.holding(x, weak)
+        summit = ascend(regular, x[regular.free], iterations=60)
+        if summit.curvature is None:
+            return None
+        x = regular.point(summit.z)
+        if summit.converged and is_quadratic(_smooth(regular, summit), summit):
+            geometry = Walker(face, regular, summit, weak, anchor, reference, slack).explore()
+            return Maximum(x, summit.value, regular, summit, geometry=geometry)
+    return None
+
+
+def _runaway(face: Face, failure: Failure, anchor: Array) -> Maximum | Failure:
+    """Tell an exact fit from other ways in which a density grows without bound."""
+    x, objective = failure.x, face.objective
+    travel = np.where(np.isfinite(face.strides), x - anchor, 0.0)
+    z = x[face.free]
+    spent = np.abs(travel).max(initial=0) > 100 or rounding_noise(face, z, failure.value) > 0.1
+    steep = face.free[np.abs(travel[face.free]) > max(12, np.abs(travel).max(initial=0) / 3)]
+    if not (spent and len(steep)):
+        return failure
+
+    def retreat(length: float) -> Array:
+        back = x.copy()
+        back[steep] = anchor[steep] + travel[steep] / np.abs(travel[steep]).max() * length
+        return back
+
+    reach = min(np.abs(travel[steep]).max(), 32.0)
+    near, far = (objective.contributions(retreat(reach - back)) for back in (5, 12))
+    gains = {name: near[name] - far[name] for name in near}
+    culprit = max(gains, key=lambda name: np.nansum(gains[name]))
+    rising = np.flatnonzero(gains[culprit] > 1)
+    if not len(rising):
+        return failure
+    failure = replace(failure, runaway=steep, culprit=culprit, rows=rising)
+    likelihood = objective.likelihood().contributions(x)
+    if (
+        culprit not in likelihood
+        or len(objective.hidden)
+        or not all((gains[name] > 1).all() for name in likelihood)
+    ):
+        return failure
+    back = retreat(min(reach - 12, 12.0))
+    held = face.holding(back, steep)
+    found = certify(held, back[held.free], anchor)
+    if isinstance(found, Failure):
+        return failure
+    escape = np.zeros(len(x)) if found.geometry.escape is None else found.geometry.escape
+    escape[steep] = travel[steep] / np.abs(travel[steep]).max()
+    geometry = replace(found.geometry, escape=escape, limits=found.geometry.limits + len(steep))
+    return replace(found, value=np.inf, geometry=geometry, exact_fit=True)

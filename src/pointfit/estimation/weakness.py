@@ -1,0 +1,57 @@
+"""Finds the coordinates that must be held before the rest have a regular maximum."""
+
+import numpy as np
+from scipy import linalg
+
+from pointfit.numerics.curvature import DenseCurvature, SparseCurvature
+from pointfit.numerics.newton import Summit, is_quadratic
+from pointfit.numerics.types import Array, Surface
+
+_MOST_PROBES = 60
+
+
+def weak_coordinates(surface: Surface, summit: Summit, reference: Array) -> Array:
+    """Coordinates that are flat by themselves, or else one for each flat combination.
+
+    `reference` is each coordinate's curvature at an ordinary point.
+    """
+    here = summit.curvature
+    assert here is not None
+    bends = -here.at.hessian.diagonal()
+    faded = bends < 1e-6 * reference
+    suspects = np.flatnonzero(faded | (len(bends) <= _MOST_PROBES))
+
+    def holds(j: int) -> bool:
+        if not bends[j] > 1e-280 or len(suspects) > _MOST_PROBES:
+            return False
+        direction = np.zeros(len(bends))
+        direction[j] = 1 / np.sqrt(bends[j])
+        return is_quadratic(surface, summit, direction)
+
+    alone = np.array([j for j in suspects if not holds(j)], int)
+    if len(alone):
+        return alone
+    return (
+        _dependent(here) if isinstance(here, SparseCurvature) else _combined(surface, summit, here)
+    )
+
+
+def _dependent(here: SparseCurvature) -> Array:
+    weakness = here.weakness(here.factor)
+    return np.flatnonzero(weakness <= max(1e-7, weakness.min()))
+
+
+def _combined(surface: Surface, summit: Summit, here: DenseCurvature) -> Array:
+    directions, bends, _ = here.spectrum
+    flat = [
+        k
+        for k in np.flatnonzero(bends < 1e-3)
+        if bends[k] <= here.null
+        or not is_quadratic(surface, summit, directions[:, k] / np.sqrt(bends[k]))
+    ]
+    if not flat:
+        return np.empty(0, int)
+    # Later coordinates are preferred as pivots, which is how R chooses the ones to drop.
+    preference = 1 + 1e-6 * np.arange(len(bends))
+    loadings = (directions[:, flat] * (here.scale * preference)[:, None]).T
+    return np.sort(linalg.qr(loadings, mode="r", pivoting=True)[1][: len(flat)])

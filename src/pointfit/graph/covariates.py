@@ -1,0 +1,80 @@
+"""The data that a likelihood conditions on: what they are called, and whether they are usable."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import ancestors, toposort
+from scipy import sparse
+
+from pointfit.errors import ModelError
+from pointfit.graph.binding import Binding, first_rows
+
+
+def _arrays(
+    binding: Binding, sources: list[Any], blockers: Any = None
+) -> Iterator[tuple[Any, Any]]:
+    roots = set(binding.graph.roots)
+    for var in ancestors(sources, blockers):
+        if var in roots:
+            values = var.data if isinstance(var, Constant) else binding.inputs[var]
+            if np.ndim(values):
+                yield var, binding.frozen.get(id(values), values)
+
+
+def _describe(var: Any, values: Any) -> str:
+    return var.name or f"an unnamed array of shape {values.shape}"
+
+
+def covariates(binding: Binding) -> list[str]:
+    """Arrays with an entry for each observation that are not themselves modelled."""
+    graph, responses = binding.graph, list(binding.responses.values())
+    values = binding.evaluator()
+    lengths = {len(response) for response in responses if response.ndim}
+    masks = [values.value(part) for own in graph.observed.values() for part in own.present or ()]
+    lengths |= {len(mask) for mask in masks}
+    sources = [own.rv for own in graph.observed.values()]
+    blockers = [own.rv for own in graph.unknowns.values()]
+    found = []
+    for var, array in _arrays(binding, sources, blockers):
+        if lengths.intersection(array.shape) and not (masks and array.dtype == bool):
+            modelled = any(array.shape == r.shape and np.array_equal(array, r) for r in responses)
+            if not modelled and (
+                sparse.issparse(array) or (array[-1] != array[0]).any() or np.ptp(array * 1.0)
+            ):
+                found.append(_describe(var, array))
+    return list(dict.fromkeys(found))
+
+
+def reject_unusable(binding: Binding, infinite: bool = False) -> None:
+    """Refuse NaN in the data; and inf, which a bound may hold, once it has proved harmful."""
+    graph = binding.graph
+    terms = {name: graph.densities[name] for name in [*graph.observed, *graph.potential_sources]}
+    terms |= {name: graph.densities[name] for name in graph.relevant}
+    seen = set()
+    for name, term in terms.items():
+        for var, array in _arrays(binding, [term]):
+            if var in seen or array.dtype.kind != "f":
+                continue
+            seen.add(var)
+            with np.errstate(all="ignore"):
+                if np.isfinite(array.sum()):
+                    continue
+            array = np.asarray(array.sum(1)) if sparse.issparse(array) else array
+            bad = np.isinf(array) if infinite else np.isnan(array)
+            if bad.any() and not _is_guarded(term, var, "IsInf" if infinite else "IsNan"):
+                raise ModelError(
+                    f"`{name}` depends on {_describe(var, array)}, which has "
+                    f"{'inf' if infinite else 'NaN'} in {first_rows(bad)}. Drop or correct those "
+                    "rows, or model the covariate as an observed variable."
+                )
+
+
+def _is_guarded(term: Any, var: Any, test: str) -> bool:
+    """Whether the model itself tests the array for such values, or uses it as a bound."""
+    tests = {test} | ({"LT", "LE", "GT", "GE", "EQ"} if test == "IsInf" else set())
+    return any(
+        var in node.inputs and type(getattr(node.op, "scalar_op", None)).__name__ in tests
+        for node in toposort([term])
+    )

@@ -1,0 +1,181 @@
+"""Values and shapes of graph variables for one set of data."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.scalar import Second
+from pytensor.tensor.basic import constant
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.exceptions import ShapeError
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape, Shape_i
+
+from pointfit.graph.operations import inlined, passes_through, runner, widen
+
+_DATA, _PARAMETERS = 1, 2
+_ONE = constant(1, dtype="int64")
+
+
+def through(var: Variable, keep: tuple[type, ...] = ()) -> Variable:
+    """The variable behind any renamings and inner graphs, except those of the types in `keep`."""
+    while (node := var.owner) is not None:
+        if passes_through(node):
+            var = node.inputs[var.index]
+        elif isinstance(node.op, OpFromGraph) and not isinstance(node.op, keep):
+            var = inlined(node)[var.index]
+        else:
+            break
+    return var
+
+
+def is_fill(var: Variable) -> bool:
+    op = var.owner.op if var.owner else None
+    return isinstance(op, Elemwise) and isinstance(op.scalar_op, Second)
+
+
+def _value_inputs(var: Variable) -> list[Variable]:
+    """The inputs whose values matter, as opposed to their shapes alone."""
+    node = var.owner
+    if node is None or isinstance(node.op, Shape | Shape_i):
+        return []
+    if passes_through(node) or isinstance(node.op, OpFromGraph):
+        return [through(var)]
+    return node.inputs[1:] if is_fill(var) else node.inputs
+
+
+class Evaluator:
+    """Computes variables on demand and remembers them; make a new one to let them go.
+
+    `inputs` gives the value of every placeholder and shared variable, and `frozen` a stand-in for
+    each constant array, by its id. Random draws come from `rng`.
+    """
+
+    def __init__(
+        self,
+        inputs: Mapping[Variable, Any],
+        frozen: Mapping[int, Any],
+        parameters: Collection[Variable] = (),
+        rng: np.random.Generator | None = None,
+    ) -> None:
+        self._values = dict(inputs)
+        self._frozen, self._rng = frozen, rng
+        self._shapes: dict[Variable, tuple[int, ...]] = {}
+        self._origins = dict.fromkeys(inputs, _DATA) | dict.fromkeys(parameters, _PARAMETERS)
+
+    def varies(self, var: Variable) -> bool:
+        """Whether the value depends on a parameter."""
+        return bool(self._origin(var) & _PARAMETERS)
+
+    def is_data(self, var: Variable) -> bool:
+        """Whether the value can differ between two data sets for one model."""
+        return bool(self._origin(var) & _DATA)
+
+    def _origin(self, var: Variable) -> int:
+        origins, stack = self._origins, [var]
+        while stack:
+            top = stack[-1]
+            inputs = [] if top in origins else _value_inputs(top)
+            waiting = [source for source in inputs if source not in origins]
+            if waiting:
+                stack += waiting
+                continue
+            stack.pop()
+            if top not in origins:
+                origins[top] = _DATA if top.owner and not inputs else 0
+                for source in inputs:
+                    origins[top] |= origins[source]
+        return origins[var]
+
+    def value(self, var: Variable) -> Any:
+        values, stack = self._values, [var]
+        with np.errstate(all="ignore"):
+            while stack:
+                top = stack[-1]
+                inputs = [] if top in values else _value_inputs(top)
+                waiting = [source for source in inputs if source not in values]
+                if waiting:
+                    stack += waiting
+                elif stack.pop() not in values:
+                    self._compute(top, [values[source] for source in inputs])
+        return values[var]
+
+    def _compute(self, var: Variable, inputs: list[Any]) -> None:
+        node = var.owner
+        if node is None:
+            self._values[var] = self._root(var)
+        elif isinstance(node.op, Shape | Shape_i):
+            shape = np.array(self.shape(node.inputs[0]), np.int64)
+            self._values[var] = shape if isinstance(node.op, Shape) else shape[node.op.i]
+        elif passes_through(node) or isinstance(node.op, OpFromGraph):
+            self._values[var] = inputs[0]
+        elif is_fill(var):
+            self._values[var] = np.broadcast_to(inputs[0], self.shape(var))
+        else:
+            for output, value in zip(node.outputs, runner(node)(*inputs), strict=True):
+                self._values.setdefault(output, value)
+
+    def _root(self, var: Variable) -> Any:
+        if isinstance(var.type, RandomType):
+            return self._rng.spawn(1)[0] if self._rng else np.random.default_rng(0)
+        if isinstance(var, Constant):
+            value = self._frozen.get(id(var.data), var.data)
+            return widen(value) if np.ndim(value) < 2 else value
+        if isinstance(var, SharedVariable):
+            return var.get_value(borrow=True)
+        raise KeyError(f"{var} has no value")
+
+    def size(self, var: Variable) -> int:
+        return math.prod(self.shape(var))
+
+    def shape(self, var: Variable) -> tuple[int, ...]:
+        if var not in self._shapes:
+            self._shapes[var] = self._find_shape(var)
+        return self._shapes[var]
+
+    def _find_shape(self, var: Any) -> tuple[int, ...]:
+        node = var.owner
+        if var in self._values or node is None:
+            return np.shape(self.value(var))
+        if not getattr(var.type, "ndim", 0):
+            return ()
+        op, first = node.op, node.inputs[0]
+        if passes_through(node) or isinstance(op, OpFromGraph):
+            return self.shape(through(var))
+        if isinstance(op, CheckParameterValue):
+            return self.shape(first)
+        if isinstance(op, Elemwise):
+            return self._broadcast(node.inputs)
+        if isinstance(op, DimShuffle):
+            return tuple(1 if axis == "x" else self.shape(first)[axis] for axis in op.new_order)
+        if isinstance(op, CAReduce):
+            return tuple(n for axis, n in enumerate(self.shape(first)) if axis not in op.axis)
+        lengths = _symbolic_shape(var)
+        if lengths is None:
+            return np.shape(self.value(var))
+        return tuple(int(self.value(n) if isinstance(n, Variable) else n) for n in lengths)
+
+    def _broadcast(self, inputs: list[Variable]) -> tuple[int, ...]:
+        shapes = {self.shape(var) for var in inputs}
+        return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+
+
+def _symbolic_shape(var: Any) -> Any:
+    node = var.owner
+    if getattr(node.tag, "pointfit_shapes", (None,))[0] is not node:
+        given = [
+            [_ONE if n == 1 else Shape_i(axis)(source) for axis, n in enumerate(source.type.shape)]
+            if hasattr(source.type, "shape")
+            else None
+            for source in node.inputs
+        ]
+        try:
+            node.tag.pointfit_shapes = node, node.op.infer_shape(node, given)
+        except (AttributeError, NotImplementedError, ShapeError, TypeError):
+            node.tag.pointfit_shapes = node, [None] * len(node.outputs)
+    return node.tag.pointfit_shapes[1][var.index]

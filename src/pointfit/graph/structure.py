@@ -1,0 +1,284 @@
+"""What a PyMC model declares, as graphs of its parameters and data. The model is never changed."""
+
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pymc.distributions.distribution import PartialObservedRV, support_point
+from pymc.distributions.transforms import Ordered
+from pymc.initial_point import make_initial_point_expression
+from pymc.logprob.basic import transformed_conditional_logp
+from pymc.logprob.transforms import SimplexTransform
+from pymc.logprob.utils import replace_rvs_by_values
+from pymc.pytensorf import rvs_in_graph
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant
+from pytensor.graph.replace import clone_replace, graph_replace
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
+from pytensor.xtensor.type import XTensorType
+
+from pointfit.errors import ModelError
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Build graphs in double precision, quietly, and with no call to a C compiler."""
+    with (
+        pytensor.config.change_flags(floatX="float64", cxx=""),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield
+
+
+class _SmoothSimplex(SimplexTransform):
+    """PyMC's transform without the `max`, which would look like a kink."""
+
+    def backward(self, value: Any, *inputs: Any) -> Any:
+        full = pt.concatenate([value, -pt.sum(value, -1, keepdims=True)], axis=-1)
+        return pt.special.softmax(full, axis=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Declared:
+    """A random variable: `value` stands for it in every graph, on the unconstrained scale."""
+
+    name: str
+    rv: Any
+    value: Any
+    transform: Any = None
+    data: Any = None  # for an observed variable, the graph of its observations
+    present: Any = None  # and, if some were missing, the mask of those that are not
+
+    @property
+    def is_discrete(self) -> bool:
+        return not self.rv.type.dtype.startswith("float")
+
+    def logarithmic(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Which coordinates are logs or logits, as opposed to being in the user's units."""
+        kind = getattr(self.transform, "name", None)
+        found = np.full(shape, kind not in (None, "zerosum", "sumto1", "cholesky_corr"))
+        if isinstance(self.transform, Ordered) and not self.transform.positive:
+            found[..., 0] = False
+        if kind in ("cholesky-cov-packed", "cholesky-cov"):
+            position = np.arange(1, shape[-1] + 1)
+            found &= np.isin(position, np.cumsum(position))
+        return found
+
+    @property
+    def is_ordered(self) -> bool:
+        chain = getattr(self.transform, "transform_list", [self.transform])
+        return any(isinstance(link, Ordered) for link in chain)
+
+    @property
+    def transform_keeps_support(self) -> bool:
+        return self.transform is not None and not isinstance(self.transform, Ordered)
+
+
+def _plain(graphs: Sequence[Any]) -> list[Any]:
+    """Graphs of `pymc.dims` models, rewritten with ordinary tensors."""
+    if not any(isinstance(var.type, XTensorType) for var in ancestors(graphs)):
+        return list(graphs)
+    tensors = [var.values if isinstance(var.type, XTensorType) else var for var in graphs]
+    copies = clone_replace(tensors, copy_inputs_over=True)
+    return list(rewrite_graph(copies, include=("lower_xtensor",)))
+
+
+class ModelGraph:
+    """Everything about a model that does not depend on the values of its data."""
+
+    def __init__(self, model: pm.Model, transformed: bool) -> None:
+        self.signature = _signature(model)
+        self.dims = {name: tuple(dims) for name, dims in model.named_vars_to_dims.items() if dims}
+        self.containers = {var.name: var for var in model.data_vars}
+        self.dim_lengths = dict(model.dim_lengths)
+        self.variables = dict(model.named_vars)
+        self._initvals = dict(model.rvs_to_initial_values)
+        self._deterministics = {var.name: var for var in model.deterministics}
+        self.potential_sources = {var.name: var for var in model.potentials}
+        if not model.observed_RVs and not model.potentials:
+            raise ModelError(
+                "The model has no observed variable and no Potential, so it has no likelihood. "
+                "Was `observed=` forgotten?"
+            )
+        self.unknowns = {rv.name: self._unknown(model, rv, transformed) for rv in model.free_RVs}
+        self.observed = {rv.name: self._observation(model, rv) for rv in model.observed_RVs}
+        self.random = self.unknowns | self.observed
+        self._values = {d.rv: d.value for d in self.random.values()}
+        self._transforms = {d.rv: d.transform for d in self.random.values()}
+        self._aliases = {rv: self.observed[rv.name].value for rv in model.observed_RVs}
+        self.densities = self._densities()
+        declared = [*model.basic_RVs, *model.potentials, *model.deterministics]
+        observations = [d.data for d in self.observed.values()]
+        self.roots = [
+            var
+            for var in ancestors([*declared, *observations, *self.densities.values()])
+            if isinstance(var, Constant | SharedVariable) and not isinstance(var.type, RandomType)
+        ]
+        self.memo: dict[Any, Any] = {}  # compiled programs and other graphs derived from these
+
+    @staticmethod
+    def _unknown(model: pm.Model, rv: Any, transformed: bool) -> Declared:
+        if not transformed:
+            return Declared(rv.name, rv, rv.type(rv.name))
+        transform = model.rvs_to_transforms[rv]
+        transform = _SmoothSimplex() if type(transform) is SimplexTransform else transform
+        return Declared(rv.name, rv, model.rvs_to_values[rv], transform)
+
+    def _observation(self, model: pm.Model, rv: Any) -> Declared:
+        whole = rv.owner.inputs[0] if isinstance(rv.owner.op, MinibatchRandomVariable) else rv
+        joined = self._deterministics.get(rv.name.removesuffix("_observed"))
+        imputed = joined is not None and joined.owner.inputs[1:2] == [rv]
+        present = joined.owner.inputs[2:] if imputed else None
+        data = _plain([model.rvs_to_values[rv]])[0]
+        return Declared(rv.name, whole, whole.type(rv.name), data=data, present=present)
+
+    def _densities(self) -> dict[str, Any]:
+        try:
+            terms = transformed_conditional_logp(
+                list(self._values),
+                rvs_to_values=self._values,
+                rvs_to_transforms=self._transforms,
+                jacobian=False,
+            )
+        except (NotImplementedError, RuntimeError) as error:
+            raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
+        potentials = self.in_values(list(self.potential_sources.values()))
+        names = [*self.random, *self.potential_sources]
+        return dict(zip(names, [*_plain(terms), *potentials], strict=True))
+
+    def in_values(self, graphs: Sequence[Any], values: dict[Any, Any] | None = None) -> list[Any]:
+        """The graphs as functions of the unconstrained values instead of the random variables."""
+        if not graphs:
+            return []
+        values = self._values | self._aliases if values is None else values
+        with building():
+            replaced = replace_rvs_by_values(
+                graphs, rvs_to_values=values, rvs_to_transforms=self._transforms
+            )
+            return _plain(replaced)
+
+    def _remembered(self, key: Any, graph: Any) -> Any:
+        if key not in self.memo:
+            with building():
+                self.memo[key] = self.in_values([graph()])[0]
+        return self.memo[key]
+
+    def natural(self, name: str) -> Any:
+        """A free variable or Deterministic, on the scale that the user declared."""
+        source = self.unknowns[name].rv if name in self.unknowns else self._deterministics[name]
+        return self._remembered(("natural", name), lambda: source)
+
+    def log_jacobian(self, name: str) -> Any:
+        own = self.unknowns[name]
+        return self._remembered(
+            ("jacobian", name), lambda: own.transform.log_jac_det(own.value, *own.rv.owner.inputs)
+        )
+
+    def unconstrain(self, name: str) -> tuple[Any, Any]:
+        """A placeholder for the natural value, and the graph that makes it unconstrained."""
+        own = self.unknowns[name]
+        natural = self.memo.setdefault(("placeholder", name), own.rv.type())
+        if own.transform is None:
+            return natural, natural
+        forward = own.transform.forward
+        return natural, self._remembered(
+            ("forward", name), lambda: forward(natural, *own.rv.owner.inputs)
+        )
+
+    def centre(self, name: str) -> Any:
+        """A central value of a free variable's prior, given the variables that it depends on."""
+        return self._remembered(("centre", name), lambda: support_point(self.unknowns[name].rv))
+
+    def centred(self, graph: Any, names: Collection[str]) -> Any:
+        """A graph of values, with the named variables at the centres of their priors."""
+        for name in reversed([name for name in self.unknowns if name in names]):
+            natural, forward = self.unconstrain(name)
+            value = self.unknowns[name].value
+            with building():
+                centre = (
+                    graph_replace(
+                        forward, {natural: natural.type.filter_variable(self.centre(name))}
+                    )
+                    if forward is not natural
+                    else self.centre(name)
+                )
+                graph = graph_replace(
+                    graph, {value: value.type.filter_variable(centre)}, strict=False
+                )
+        return graph
+
+    def generative(self, sources: Sequence[Any], redrawn: frozenset[str]) -> list[Any]:
+        """The graphs with each free variable at its value, unless it is to be `redrawn`."""
+        key = ("generative", *sources, redrawn)
+        if key not in self.memo:
+            held = {own.rv: own.value for name, own in self.unknowns.items() if name not in redrawn}
+            self.memo[key] = self.in_values(sources, held)
+        return self.memo[key]
+
+    @cached_property
+    def starts(self) -> dict[str, Any]:
+        """PyMC's initial point, on the unconstrained scale."""
+        with building():
+            graphs = make_initial_point_expression(
+                free_rvs=[own.rv for own in self.unknowns.values()],
+                rvs_to_transforms=self._transforms,
+                initval_strategies=self._initvals,
+                return_transformed=True,
+            )
+            return dict(zip(self.unknowns, _plain(graphs), strict=True))
+
+    def unknowns_behind(self, graphs: Sequence[Any]) -> list[str]:
+        """The free variables that the graphs depend on, directly or not."""
+        found = set(ancestors(graphs))
+        return [name for name, own in self.unknowns.items() if {own.rv, own.value} & found]
+
+    @cached_property
+    def relevant(self) -> list[str]:
+        """The free variables that something observed depends on. The others integrate to one."""
+        sources = list(self.potential_sources.values())
+        for own in self.observed.values():
+            op = own.rv.owner.op
+            entangled = isinstance(op, PartialObservedRV) and op.ndim_supp > 0
+            sources += own.rv.owner.outputs if entangled else [own.rv]
+        return self.unknowns_behind(sources)
+
+    @cached_property
+    def deterministics(self) -> list[str]:
+        """Those that are functions of the relevant parameters and the data alone."""
+        relevant = set(self.relevant)
+        blockers = [own.rv for own in self.random.values()] + list(self._aliases)
+        usable = []
+        for name, var in self._deterministics.items():
+            stray = rvs_in_graph(var) - set(ancestors(blockers))
+            if relevant.issuperset(self.unknowns_behind([var])) and not stray:
+                usable.append(name)
+        return usable
+
+
+def _signature(model: pm.Model) -> list[Any]:
+    settings = [*model.rvs_to_transforms.values(), *model.rvs_to_initial_values.values()]
+    return [*model.named_vars.values(), *model.rvs_to_values.values(), *settings]
+
+
+_graphs: WeakKeyDictionary[pm.Model, dict[bool, ModelGraph]] = WeakKeyDictionary()
+
+
+def read_model(model: pm.Model, transformed: bool = True) -> ModelGraph:
+    """The model's graphs, built once for as long as the model stays as it is."""
+    graphs = _graphs.setdefault(model, {})
+    known = graphs.get(transformed)
+    if known is None or list(map(id, known.signature)) != list(map(id, _signature(model))):
+        with building():
+            known = graphs[transformed] = ModelGraph(model, transformed)
+    return known

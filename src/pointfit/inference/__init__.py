@@ -1,0 +1,1 @@
+"""What follows a fit: covariances, profiles, the bootstrap, tests and predictions."""

@@ -1,0 +1,169 @@
+"""Covariances of a fit: observed, expected, outer-product and sandwich."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy import sparse
+
+from pointfit.errors import ModelError
+from pointfit.estimation.datasets import Readings
+from pointfit.estimation.fitting import Seed, generator
+from pointfit.estimation.information import (
+    expected_information,
+    frame,
+    inverse_root,
+    prior_curvature,
+)
+from pointfit.estimation.progress import progress, quietly
+from pointfit.estimation.result import Fit
+from pointfit.inference.quantities import Quantity, resolve
+from pointfit.inference.sandwich import bread, meat
+from pointfit.inference.uncertainty import Uncertainty, quadratic_distance, wald_interval
+from pointfit.numerics.spread import Spread
+from pointfit.numerics.types import Array
+from pointfit.objective.term import LARGEST_DENSE
+
+_KINDS = ("observed", "expected", "opg", "sandwich")
+
+
+class Covariance(Uncertainty):
+    """A normal approximation to a fit's uncertainty.
+
+    Attributes
+    ----------
+    kind : str
+    se : xarray.Dataset
+    matrix : pandas.DataFrame
+        Over the variables that were maximised, on the natural scale.
+    mc_error : float
+        The largest relative Monte Carlo error of a standard error; 0 when nothing was simulated.
+    """
+
+    def __init__(
+        self, fit: Fit, kind: str, spread: Spread | None = None, mc_error: float = 0.0
+    ) -> None:
+        self.fit, self.kind, self.mc_error = fit, kind, mc_error
+        self._solution = fit.solution("A covariance")
+        self.spread = spread or self._solution.spread
+
+    @cached_property
+    def se(self) -> xr.Dataset:
+        with quietly():
+            return Readings(self._solution, self.spread).dataset("se")
+
+    @cached_property
+    def matrix(self) -> pd.DataFrame:
+        with quietly():
+            quantities = resolve(self._solution, self._solution.problem.visible, "var_names")
+            labels = [label for quantity in quantities for label in quantity.labels]
+            return pd.DataFrame(self._between(quantities)[1], labels, labels)
+
+    def _between(self, quantities: list[Quantity]) -> tuple[Array, Array]:
+        count = sum(quantity.term.count for quantity in quantities)
+        if count > LARGEST_DENSE:
+            raise ModelError(
+                f"A covariance matrix of {count:,} values is past the limit of {LARGEST_DENSE:,}. "
+                "Use `.se`, or pf.derive for the combinations that matter."
+            )
+        readings = [quantity.read(self.spread) for quantity in quantities]
+        se = np.concatenate([reading.se for reading in readings])
+        slopes = sparse.vstack(
+            [sparse.csr_array(q.term.jacobian(self._solution.x)) for q in quantities], "csr"
+        )
+        exists = np.where(np.isnan(se), np.nan, se > 0)
+        matrix = self.spread.covariance(slopes) * exists * exists[:, None]
+        return np.concatenate([reading.estimate for reading in readings]), matrix
+
+    def assess(self, quantity: Quantity, ci_prob: float) -> tuple[Array, Array, Array, Array]:
+        estimate, se, *_ = quantity.read(self.spread)
+        return estimate, se, *wald_interval(estimate, se, quantity.bounds(), ci_prob)
+
+    def points(self, count: int, rng: np.random.Generator) -> Array:
+        return self._solution.on_face(self._solution.x + self.spread.draw(rng, count))
+
+    def distance(self, quantities: list[Quantity], targets: Array) -> tuple[float, int]:
+        estimate, matrix = self._between(quantities)
+        return quadratic_distance(estimate - targets, matrix)
+
+    def __repr__(self) -> str:
+        simulated = f", simulated to within {self.mc_error:.1%}" if self.mc_error else ""
+        return f"<Covariance: {self.kind}{simulated}; see .se and .matrix>"
+
+
+def chosen(fit: Fit, using: Uncertainty | None) -> Uncertainty:
+    """The argument `using`, checked; by default the fit's own covariance."""
+    if using is None:
+        return Covariance(fit, "observed")
+    if not isinstance(using, Uncertainty):
+        raise ModelError(
+            f"`using` needs the result of pf.covariance, pf.profile or pf.bootstrap, not {using!r}."
+        )
+    if using.fit is not fit:
+        raise ModelError("`using` was computed from another fit.")
+    return using
+
+
+def covariance(
+    fit: Fit,
+    kind: str = "observed",
+    cluster: Any = None,
+    lags: int | None = None,
+    *,
+    draws: int = 200,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> Covariance:
+    """The covariance of a fit. For a MAP, every kind includes the prior's curvature.
+
+    Parameters
+    ----------
+    kind : {"observed", "expected", "opg", "sandwich"}
+        The fit's own; Fisher information; the outer product of the scores; or the sandwich,
+        which holds when the model is wrong (HC0, with no small-sample factor).
+    cluster : array, or two arrays, optional
+        A label for each row, for one-way or two-way clustered sandwich errors.
+    lags : int, optional
+        For Newey-West sandwich errors, with the rows in time order.
+    draws, random_seed
+        The data sets to simulate when the expected information has no exact sum.
+    """
+    if kind not in _KINDS:
+        raise ModelError(f"`kind` must be one of {', '.join(_KINDS)}, not {kind!r}.")
+    if kind != "sandwich" and (cluster is not None or lags is not None):
+        raise ModelError('`cluster` and `lags` need kind="sandwich".')
+    solution = fit.solution("A covariance")
+    if kind == "observed" or solution.maximum.exact_fit or not len(solution.smooth.free):
+        return Covariance(fit, kind)
+    with progress("Covariance", progressbar):
+        basis, error = frame(solution), 0.0
+        if kind == "sandwich":
+            values, vectors = np.linalg.eigh(meat(solution, basis, cluster, lags))
+            # A two-way sum can have small negative eigenvalues, which stand for zero.
+            root = np.linalg.solve(bread(solution, basis), vectors * np.sqrt(np.maximum(values, 0)))
+        else:
+            if kind == "opg":
+                stack = meat(solution, basis)[None]
+            else:
+                stack = expected_information(solution, basis, draws, generator(random_seed))
+            information = stack.mean(0) + prior_curvature(solution, basis)
+            root = inverse_root(information, f"The {kind} information")
+            error = _monte_carlo_error(
+                stack,
+                basis[solution.smooth.free] @ root @ root.T,
+                basis[solution.smooth.free] @ root,
+            )
+        spread = solution.face.objective.spread(solution.maximum.x, basis @ root)
+        return Covariance(fit, kind, spread, error)
+
+
+def _monte_carlo_error(stack: Array, sensitivity: Array, root: Array) -> float:
+    """A variance is v'Iv, for v its row of `sensitivity`, so its error follows from the stack's."""
+    if len(stack) == 1:
+        return 0.0
+    variances = np.einsum("dja,ja->dj", sensitivity @ stack, sensitivity)
+    return float(
+        np.nanmax(variances.std(0, ddof=1) / np.square(root).sum(1)) / 2 / np.sqrt(len(stack))
+    )

@@ -1,0 +1,118 @@
+"""Draws from a fit's approximation on the natural scale, and their densities."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from pointfit.errors import ModelError
+from pointfit.estimation.datasets import LARGE, Readings
+from pointfit.estimation.preparation import build_face
+from pointfit.estimation.solution import Solution
+from pointfit.graph.labels import Axes, as_dataset
+from pointfit.numerics.types import Array
+from pointfit.objective.face import Face
+from pointfit.objective.problem import Problem
+
+_MOST_VALUES = 250_000_000
+SAMPLE_DIMS = ("chain", "draw")
+
+
+def require_room(count: int, size: int) -> None:
+    if count * size > _MOST_VALUES:
+        raise ModelError(
+            f"{count:,} draws of {size:,} values would need {count * size / 1.25e8:.0f} GB. "
+            f"Ask for at most {_MOST_VALUES // size:,} draws."
+        )
+
+
+def usual_names(problem: Problem) -> list[str]:
+    """The free variables, and the Deterministics that are not large."""
+    axes = problem.parameters.axes
+    return [
+        name
+        for name in problem.reported
+        if name in problem.graph.unknowns or axes[name].size <= LARGE
+    ]
+
+
+def natural_draws(problem: Problem, points: Array, names: Sequence[str]) -> dict[str, Array]:
+    """Flat values for points of shape (chain, draw, coordinate)."""
+    flat = points.reshape(-1, points.shape[-1])
+    require_room(len(flat), sum(problem.parameters.axes[name].size for name in names))
+    return {
+        name: problem.quantity(name).rows_of_many(flat).reshape(*points.shape[:2], -1)
+        for name in names
+    }
+
+
+def approximate_posterior(solution: Solution, points: Array, names: Sequence[str]) -> xr.Dataset:
+    """A value at a limit stays at it, and one that the data do not determine is NaN."""
+    values, readings = natural_draws(solution.problem, points[None], names), Readings(solution)
+    for name, draws in values.items():
+        if not solution.maximum.is_regular or name in solution.problem.request.fixed:
+            reading = readings[name]
+            still = np.isnan(reading.se) | (reading.se == 0)
+            constant = np.where(reading.unidentified, np.nan, reading.estimate)
+            values[name] = np.where(
+                still & (np.ptp(draws, axis=1) == 0)
+                | reading.unidentified
+                | (still & np.isinf(constant))
+                | (still & (constant == 0)),
+                constant,
+                draws,
+            )
+    return with_sample_coords(as_dataset(solution.problem.parameters.axes, values, SAMPLE_DIMS))
+
+
+def with_sample_coords(draws: xr.Dataset) -> xr.Dataset:
+    return draws.assign_coords({dim: np.arange(draws.sizes[dim]) for dim in SAMPLE_DIMS})
+
+
+def pointwise_loglik(problem: Problem, points: Array) -> xr.Dataset:
+    """For each draw, each observation's log density, given any effects."""
+    if problem.request.weights is not None or problem.parameters.axes.keys() - set(
+        problem.reported
+    ):
+        raise ModelError(
+            "Pointwise log-likelihoods are not available with weights or summed-out unknowns."
+        )
+    graph, values, axes = problem.graph, {}, {}
+    shapes = problem.binding.evaluator(problem.parameters.values(points[0]))
+    for name in problem.assembly.first_unit:
+        shape = shapes.shape(graph.densities[name])
+        axes[name] = Axes.of(
+            name, shape, graph.dims.get(name, ())[: len(shape)], problem.binding.coords
+        )
+        require_room(len(points), axes[name].size)
+        values[name] = problem.term(graph.densities[name]).rows_of_many(points)[None]
+    return with_sample_coords(as_dataset(axes, values, SAMPLE_DIMS))
+
+
+def posterior_problem(solution: Solution, keep_dropped: bool = True) -> Problem:
+    """The model's own posterior over the unconstrained vector, which is what a sampler sees."""
+    request = solution.problem.request
+    return solution.problem.with_request(
+        jacobian=True,
+        flat=not keep_dropped and request.flat,
+        jeffreys=not keep_dropped and request.jeffreys,
+    )
+
+
+def importance_sample(
+    solution: Solution, target: Problem, count: int, rng: np.random.Generator
+) -> tuple[Array, Array, Array]:
+    """Normal draws of the maximised coordinates, with their log densities under `target` and the normal."""
+    spread, face = solution.spread, build_face(target, solution.maximum.x)
+    noise = rng.standard_normal((count, len(solution.smooth.free)))
+    steps = (
+        noise @ spread.root.T
+        if spread.root.size
+        else (spread.carrier @ spread.factor.draw(noise.T)).T
+    )  # type: ignore[union-attr]
+    points = solution.on_face(solution.x + steps)
+    return points, _values(face, points), -np.square(noise).sum(1) / 2
+
+
+def _values(face: Face, points: Array) -> Array:
+    return np.nan_to_num([face.objective.value(x) for x in points], nan=-np.inf, neginf=-np.inf)

@@ -1,0 +1,116 @@
+"""The likelihood of a model as an object to evaluate, with no fitting."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from pointfit.errors import ModelError, listing
+from pointfit.estimation.fitting import pose
+from pointfit.estimation.progress import quietly
+from pointfit.graph.covariates import reject_unusable
+from pointfit.graph.labels import as_dataset
+from pointfit.graph.parameters import by_name
+from pointfit.numerics.types import Array, Derivatives, dense
+from pointfit.objective.joint import Joint
+from pointfit.objective.problem import Problem
+from pointfit.objective.request import Request
+from pointfit.objective.term import refuse_if_too_dense
+
+
+class Likelihood:
+    """A point is a dict or Dataset with every free variable on its natural scale.
+
+    Derivatives are in those natural values, each element taken as free, even in a simplex.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._joint = problem, problem.assembly.joint.likelihood()
+
+    def _evaluate(self, joint: Joint, point: Mapping[Any, Any], order: int) -> Derivatives:
+        parameters, point = self._problem.parameters, by_name(point)
+        self._problem.binding.verify()
+        read = parameters.owners(np.concatenate([part.term.depends for part in joint.parts]))
+        if missing := [name for name in read if name not in point]:
+            raise ModelError(f"The point has no value for {listing(missing)}.")
+        if unknown := point.keys() - self._problem.graph.variables.keys():
+            raise ModelError(f"The point names {listing(unknown)}, which the model does not have.")
+        x = parameters.start.copy()
+        for name in read:
+            x[parameters.spans[name]] = parameters.shaped(name, point[name], "point").ravel()
+        with quietly():
+            joint.audit(x) if order else None
+            found = joint.evaluate(x, order, np.arange(len(x)))
+        if order and not np.isfinite(found.value):
+            raise ModelError(
+                "The likelihood is zero or undefined at this point, so it has no derivatives."
+            )
+        return found
+
+    def loglik(self, point: Mapping[Any, Any]) -> float:
+        """With all constants and no prior."""
+        return float(self._evaluate(self._joint, point, 0).value)
+
+    def score(self, point: Mapping[Any, Any], rows: Any = None) -> xr.Dataset:
+        """The gradient, summed over all rows or over `rows`: positions, a slice or a mask."""
+        gradient = self._evaluate(
+            self._joint if rows is None else self._some(rows), point, 1
+        ).gradient
+        parameters = self._problem.parameters
+        return as_dataset(
+            parameters.axes, {n: gradient[span] for n, span in parameters.spans.items()}
+        )
+
+    def information(self, point: Mapping[Any, Any]) -> pd.DataFrame:
+        """The observed information: minus the Hessian."""
+        parameters = self._problem.parameters
+        refuse_if_too_dense(parameters.size)
+        labels = [label for name in parameters.names for label in parameters.axes[name].labels]
+        return pd.DataFrame(-dense(self._evaluate(self._joint, point, 2).hessian), labels, labels)
+
+    def _some(self, rows: Any) -> Joint:
+        if whole := self._problem.assembly.indivisible:
+            raise ModelError(f"`{whole[0]}` is one joint density, so it has no score by rows.")
+        try:
+            picked: Array = np.arange(self._joint.units)[
+                rows if isinstance(rows, slice) else np.atleast_1d(rows)
+            ]
+        except IndexError as error:
+            raise ModelError(f"`rows` must pick among {self._joint.units} rows: {error}") from error
+        units, times = np.unique(picked, return_counts=True)
+        some = self._joint.restricted(units)
+        return some.reweighted(times * (1.0 if some.weights is None else some.weights))
+
+
+def likelihood(
+    model: pm.Model | None = None,
+    *,
+    data: Mapping[str, Any] | None = None,
+    weights: Any = None,
+    potentials: Mapping[str, str] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+) -> Likelihood:
+    """The model's `.loglik`, `.score` and `.information` at any point.
+
+    The arguments are those of `fit`; `fixed` gives the values of discrete unknowns.
+    """
+    request = Request(
+        fixed=by_name(fixed), integrate=(), potentials=by_name(potentials), weights=weights
+    )
+    with quietly():
+        problem = pose(model, request, by_name(data), transformed=False)
+    if undeclared := problem.undeclared:
+        raise ModelError(
+            f'Say whether `{undeclared[0]}` is likelihood or prior, with potentials={{"{undeclared[0]}": ...}}.'
+        )
+    if continuous := [
+        name for name in request.fixed if name.partition("[")[0] in problem.parameters.names
+    ]:
+        raise ModelError(
+            f"`fixed` is for discrete unknowns here; give {listing(continuous)} in the point."
+        )
+    reject_unusable(problem.binding)
+    return Likelihood(problem)

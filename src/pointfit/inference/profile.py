@@ -1,0 +1,247 @@
+"""Profile-likelihood intervals, curves and contours."""
+
+import warnings
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import interpolate, stats
+
+from pointfit.errors import ModelError
+from pointfit.estimation.fitting import refit
+from pointfit.estimation.progress import progress, quietly
+from pointfit.estimation.result import Fit
+from pointfit.estimation.walks import BetterPoint
+from pointfit.inference.quantities import Quantity, resolve
+from pointfit.inference.tracing import Axis, End, Path
+from pointfit.inference.uncertainty import Uncertainty, critical_value
+from pointfit.numerics.types import Array
+
+
+class _Trace:
+    """Both sides of one element's profile."""
+
+    def __init__(self, quantity: Quantity) -> None:
+        self.quantity, self.axis = quantity, Axis(quantity)
+        step = self.axis.sign * self.axis.unit
+        self.paths = [Path([quantity], [self.axis], np.array([side * step])) for side in (-1, 1)]
+
+    def ends(self, depth: float) -> list[End]:
+        axis, found = self.axis, []
+        for side, path, bound in zip(
+            (-1, 1), self.paths, (axis.link.low[0], axis.link.high[0]), strict=True
+        ):
+            if axis.is_fixed:
+                found.append(End(axis.estimate, "fixed"))
+            elif axis.estimate in (bound, side * np.inf):
+                found.append(End(axis.estimate, "limit"))
+            else:
+                s, status = path.reach(depth)
+                value = (
+                    bound
+                    if status == "unbounded"
+                    else np.nan
+                    if status == "failed"
+                    else path.position(s)[0]
+                )
+                found.append(End(float(value), status))
+        return found
+
+    def curve(self, depth: float, points: int) -> tuple[Array, Array]:
+        """Places on the unbounded scale, in ascending order of value, and their signed depths."""
+        found = {}
+        for side, path, end in zip((-1, 1), self.paths, self.ends(depth), strict=True):
+            if end.status in ("ok", "edge", "unbounded"):
+                last = min(path.reach(depth)[0], 8.0 if end.status == "unbounded" else np.inf)
+                found |= {side * s: side * path.depth(s) for s in np.linspace(0, last, points)}
+        s, depths = np.array(sorted(found.items()) or [(0.0, 0.0)]).T
+        return self.axis.origin + s * self.axis.sign * self.axis.unit, depths
+
+
+class Profile(Uncertainty):
+    """Likelihood-ratio intervals; for a MAP, of the posterior density.
+
+    Attributes
+    ----------
+    table : pandas.DataFrame
+        By label: `estimate`, `lower`, `upper`, and a status for each side.
+    curves : dict of pandas.DataFrame
+        By label: each `value` and the `drop` in the objective there. Computed on first use.
+    better : Fit or None
+        A higher maximum, if profiling came upon one. The intervals are then NaN.
+    """
+
+    kind = "profile"
+
+    def __init__(self, fit: Fit, quantities: list[Quantity], ci_prob: float) -> None:
+        self.fit, self.quantities, self.ci_prob = fit, quantities, ci_prob
+        self.better: Fit | None = None
+        self._solution = fit.solution("A profile")
+        self._traces: dict[Any, _Trace] = {}
+
+    def _trace(self, quantity: Quantity, i: int) -> _Trace:
+        key = (quantity.name or quantity, quantity.labels[i])
+        if key not in self._traces:
+            self._traces[key] = _Trace(quantity.element(i))
+        return self._traces[key]
+
+    def _ends(self, quantity: Quantity, i: int, ci_prob: float) -> list[End]:
+        if self.better is None:
+            try:
+                return self._trace(quantity, i).ends(critical_value(ci_prob))
+            except BetterPoint as found:
+                self.better = refit(self._solution.problem, found.x, self._solution.anchor)
+        return [End(np.nan, "better maximum")] * 2
+
+    @property
+    def _elements(self) -> list[tuple[Quantity, int]]:
+        return [(quantity, i) for quantity in self.quantities for i in range(len(quantity.labels))]
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        rows = {}
+        for quantity, i in self._elements:
+            lower, upper = self._ends(quantity, i, self.ci_prob)
+            estimate = self._trace(quantity, i).axis.estimate
+            rows[quantity.labels[i]] = (
+                estimate,
+                lower.value,
+                upper.value,
+                lower.status,
+                upper.status,
+            )
+        columns = ["estimate", "lower", "upper", "lower_status", "upper_status"]
+        found = pd.DataFrame.from_dict(rows, "index", columns=columns)
+        if self.better is not None:
+            found[columns[1:3]], found[columns[3:]] = np.nan, "better maximum"
+        return found
+
+    @cached_property
+    def curves(self) -> dict[str, pd.DataFrame]:
+        found = {}
+        with quietly():
+            for quantity, i in self._elements:
+                trace = self._trace(quantity, i)
+                places, depths = self._guarded(trace.curve, 1.25 * critical_value(self.ci_prob), 16)
+                values = list(map(trace.axis.natural, places))
+                found[quantity.labels[i]] = pd.DataFrame({"value": values, "drop": depths**2 / 2})
+        return found
+
+    def _guarded(self, compute: Any, *args: Any) -> Any:
+        try:
+            if self.better is None:
+                return compute(*args)
+        except BetterPoint as found:
+            self.better = refit(self._solution.problem, found.x, self._solution.anchor)
+        raise ModelError(
+            "Profiling found a higher maximum than this fit's. Go on from `profile.better`."
+        )
+
+    def contour(
+        self, first: Any, second: Any, ci_prob: float | None = None, points: int = 48
+    ) -> pd.DataFrame:
+        """The edge of the joint confidence region of two labels or expressions, as a closed ring."""
+        with quietly():
+            pair = resolve(self._solution, [first, second], "contour")
+            if any(len(quantity.labels) != 1 for quantity in pair):
+                raise ModelError(
+                    'A contour needs two single values, such as "beta[0]" and "sigma".'
+                )
+            axes = list(map(Axis, pair))
+            shape = np.diag([axis.unit for axis in axes])
+            if all(axis.is_regular for axis in axes):
+                joint = self._solution.spread.covariance(np.array([axis.slopes for axis in axes]))
+                if np.linalg.det(joint) <= 1e-12 * joint[0, 0] * joint[1, 1]:
+                    raise ModelError("A contour needs two values that can vary separately.")
+                shape = np.linalg.cholesky(joint)
+            critical_value(ci_prob := self.ci_prob if ci_prob is None else ci_prob)
+            depth, ring = np.sqrt(stats.chi2.ppf(ci_prob, 2)), []
+            for angle in np.linspace(0, 2 * np.pi, points, endpoint=False):
+                path = Path(pair, axes, shape @ [np.cos(angle), np.sin(angle)])
+                s, status = self._guarded(path.reach, depth)
+                ring.append(path.position(s) if status in ("ok", "edge") else [np.nan, np.nan])
+            return pd.DataFrame([*ring, ring[0]], columns=[quantity.labels[0] for quantity in pair])
+
+    def assess(self, quantity: Quantity, ci_prob: float) -> tuple[Array, Array, Array, Array]:
+        ends = [
+            [end.value for end in self._ends(quantity, i, ci_prob)]
+            for i in range(len(quantity.labels))
+        ]
+        lower, upper = np.array(ends).T * (1 if self.better is None else np.nan)
+        return *quantity.read()[:2], lower, upper
+
+    def points(self, count: int, rng: np.random.Generator) -> Array:
+        """Normal draws, with each profiled coordinate bent to have its profile's quantiles."""
+        solution = self._solution
+        noise = solution.spread.draw(rng, count)
+        x = solution.x + noise
+        for quantity, i in self._elements:
+            trace = self._trace(quantity, i)
+            if (j := trace.axis.coordinate) is not None and trace.axis.is_regular:
+                places, depths = self._guarded(trace.curve, 3.0, 8)
+                rising = np.isfinite(depths) & (np.diff(depths, prepend=-np.inf) > 1e-6)
+                bend = interpolate.make_interp_spline(depths[rising], places[rising], k=1)
+                x[:, j] = bend(trace.axis.sign * noise[:, j] / trace.axis.unit)
+        return solution.on_face(x)
+
+    def distance(self, quantities: list[Quantity], targets: Array) -> tuple[float, int]:
+        """The likelihood ratio, which is the profile's own measure of distance."""
+        elements = [
+            quantity.element(i) for quantity in quantities for i in range(len(quantity.labels))
+        ]
+        axes = [Axis(element, by_link=True) for element in elements]
+        for axis, target in zip(axes, targets, strict=True):
+            if axis.is_fixed or not axis.link.low[0] < target < axis.link.high[0]:
+                raise ModelError(
+                    "A fixed value, or a null on the edge of the support, needs pf.lr_test."
+                )
+        path = Path(
+            elements,
+            axes,
+            np.array(
+                [
+                    a.link.forward(np.array([t]))[0] - a.origin
+                    for a, t in zip(axes, targets, strict=True)
+                ]
+            ),
+        )
+        depth = [self._guarded(path.depth, s) for s in (0.25, 0.5, 1.0)][-1]
+        if np.isnan(depth):
+            raise ModelError(
+                "No maximum was found under the hypothesis. Fit it with `fixed=` for pf.lr_test."
+            )
+        slopes = np.array([axis.slopes * axis.unit**-1 for axis in axes])
+        return depth**2, int(
+            np.linalg.matrix_rank(self._solution.face.pull(self._solution.maximum.x, slopes))
+        )
+
+    def __repr__(self) -> str:
+        note = "" if self.better is None else "\nA higher maximum was found: go on from `.better`."
+        return f"{self.ci_prob:.0%} profile intervals\n{self.table}{note}"
+
+
+def profile(
+    fit: Fit, var_names: Any = None, ci_prob: float = 0.95, *, progressbar: bool = True
+) -> Profile:
+    """Likelihood-ratio intervals, which hold at boundaries and for infinite estimates too.
+
+    Parameters
+    ----------
+    var_names : optional
+        Names, labels such as ``"beta[1]"``, or expressions as for `derive`. By default, every
+        variable that was maximised.
+    """
+    solution = fit.solution("A profile")
+    critical_value(ci_prob)
+    if solution.maximum.exact_fit:
+        raise ModelError(
+            "The model fits exactly, so the likelihood is infinite and has no profile."
+        )
+    with progress("Profiling", progressbar):
+        wanted = solution.problem.visible if var_names is None else var_names
+        found = Profile(fit, resolve(solution, wanted, "var_names"), ci_prob)
+        _ = found.table
+    if found.better is not None:
+        warnings.warn("Profiling found a higher maximum: go on from `.better`.", stacklevel=2)
+    return found

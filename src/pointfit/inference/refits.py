@@ -1,0 +1,116 @@
+"""Warm refits of a solution to resampled or simulated data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pointfit.estimation.cornering import has_kinks
+from pointfit.estimation.findings import rough_status
+from pointfit.estimation.information import frame
+from pointfit.estimation.jumps import scan_jumps
+from pointfit.estimation.solution import Solution
+from pointfit.estimation.verdict import Failure, Maximum, certify
+from pointfit.numerics.types import Array
+from pointfit.objective.base import Objective
+from pointfit.objective.joint import Joint
+
+
+@dataclass
+class Refits:
+    """A point for each refit, NaN if it failed, and what is needed to read the irregular ones."""
+
+    x: Array
+    statuses: list[str]
+    irregular: dict[int, Solution] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Refits"]) -> "Refits":
+        firsts = np.cumsum([0, *(len(part.x) for part in parts)])
+        irregular = {
+            first + i: s
+            for first, part in zip(firsts, parts, strict=False)
+            for i, s in part.irregular.items()
+        }
+        return cls(
+            np.vstack([part.x for part in parts]),
+            [s for part in parts for s in part.statuses],
+            irregular,
+        )
+
+
+def maximise_again(solution: Solution, objective: Objective) -> Maximum | Failure:
+    face, found = solution.face.on(objective), Failure(solution.x, -np.inf)
+    for start in (solution.maximum.x, solution.anchor):
+        z = start[face.free]
+        if np.isfinite(face(z, 0).value):
+            if isinstance(
+                certified := certify(face, scan_jumps(face, z), solution.anchor, 100), Maximum
+            ):
+                return certified
+    return found
+
+
+def refit_each(solution: Solution, objectives: Sequence[Objective]) -> Refits:
+    refits = Refits(
+        np.full((len(objectives), len(solution.x)), np.nan), ["failed"] * len(objectives)
+    )
+    for i, objective in enumerate(objectives):
+        if isinstance(found := maximise_again(solution, objective), Maximum):
+            refits.x[i], refits.statuses[i] = (
+                objective.complete(found.x),
+                rough_status(solution, found),
+            )
+            if found.geometry.limits or found.geometry.ridges:
+                refits.irregular[i] = Solution.observed(
+                    solution.problem, solution.face, found, solution.anchor
+                )
+    return refits
+
+
+def can_batch(solution: Solution) -> bool:
+    face, objective = solution.face, solution.face.objective
+    plain = solution.maximum.is_regular and not face.constraints and not has_kinks(face, solution.x)
+    return plain and isinstance(objective, Joint) and objective.batches and len(face.free) > 0
+
+
+def refit_weighted(solution: Solution, weights: Array) -> Refits:
+    """One refit for each row of weights: all at once, and singly for those that resist."""
+    objective, count = solution.face.objective, len(weights)
+    if not can_batch(solution):
+        return refit_each(solution, [objective.reweighted(row) for row in weights])
+    x, done = _newton_together(solution, weights)
+    rest = np.flatnonzero(~done)
+    singly = refit_each(solution, [objective.reweighted(weights[i]) for i in rest])
+    x[rest], statuses = singly.x, np.full(count, "regular", object)
+    statuses[rest] = singly.statuses
+    return Refits(x, list(statuses), {rest[i]: found for i, found in singly.irregular.items()})
+
+
+def _newton_together(solution: Solution, weights: Array) -> tuple[Array, Array]:
+    """Newton's method on many weightings at once. Only fast, quadratic convergence counts as done."""
+    face, count = solution.face, len(weights)
+    root = frame(solution)[face.free]
+    x, done = np.tile(solution.x, (count, 1)), np.zeros(count, bool)
+    active, values, last = np.arange(count), np.full(count, -np.inf), np.full(count, np.inf)
+    steps = np.zeros((count, len(root)))
+    for _ in range(12):
+        at = face.objective.reweighted(weights[active]).evaluate(x[active], 2, face.free)
+        gradient, bend = at.gradient @ root, -root.T @ at.hessian @ root
+        rose = (at.value >= values[active] - 1e-9) & np.isfinite(gradient.sum(1) + bend.sum((1, 2)))
+        back, active = active[~rose], active[rose]
+        steps[back] /= 2
+        x[back[:, None], face.free] -= steps[back]
+        gradient, bend, values[active] = gradient[rose], bend[rose], at.value[rose]
+        move = np.linalg.solve(bend + 1e-9 * np.eye(len(root)), gradient[..., None])[..., 0]
+        decrement = np.einsum("ij,ij->i", move, gradient)
+        step = move @ root.T
+        steps[active] = step / np.maximum(1, np.abs(step / face.stride).max(1, keepdims=True))
+        x[active[:, None], face.free] += steps[active]
+        close = (np.abs(decrement) < 1e-6) & (decrement < 0.01 * last[active])
+        done[active[close]] = np.linalg.eigvalsh(bend[close])[:, 0] > 1e-4
+        last[active] = decrement
+        active = np.sort(np.concatenate([back, active[~close & (decrement > 0)]]))
+        if not len(active):
+            break
+    return x, done

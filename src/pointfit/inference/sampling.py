@@ -1,0 +1,100 @@
+"""NUTS on the model's posterior, started at the fit and whitened by its covariance."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pointfit.errors import ModelError
+from pointfit.estimation.preparation import build_face
+from pointfit.estimation.solution import Solution
+from pointfit.estimation.verdict import Maximum, certify
+from pointfit.graph.labels import as_dataset
+from pointfit.graph.operations import INTERPRETED
+from pointfit.graph.stand_in import standing_in
+from pointfit.inference.draws import (
+    SAMPLE_DIMS,
+    natural_draws,
+    posterior_problem,
+    usual_names,
+    with_sample_coords,
+)
+from pointfit.numerics.curvature import DenseCurvature
+from pointfit.numerics.types import Array
+from pointfit.objective.face import Face
+
+_OURS = ("model", "cores", "nuts_sampler", "initvals", "step", "var_names", "return_inferencedata")
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """PyMC's log would speak of the stand-in variable; the verdict reports the same problems."""
+    logger = logging.getLogger("pymc")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _start(solution: Solution) -> tuple[Face, Array, Array]:
+    """The face to sample, a centre on it, and a matrix or vector that whitens it."""
+    problem = posterior_problem(solution)
+    face = build_face(problem, solution.maximum.x)
+    if not solution.maximum.is_regular:
+        # With its Jacobian and priors, the posterior may well have an interior mode to start from.
+        found = certify(face, solution.anchor[face.free], solution.anchor)
+        if not (
+            isinstance(found, Maximum) and not (found.geometry.limits or found.geometry.ridges)
+        ):
+            raise ModelError(
+                "The posterior is improper along the direction that the fit's findings name, so "
+                "there is nothing to sample. Give those parameters proper priors."
+            )
+        solution = Solution.observed(problem, face, found, solution.anchor)
+    x, hidden = solution.x, face.objective.hidden
+    free = np.union1d(face.free, hidden)
+    face = Face(problem.unintegrated, x, free, face.strides, face.constraints, face.pivots)
+    here = solution.maximum.summit.curvature
+    if (
+        isinstance(here, DenseCurvature)
+        and len(solution.smooth.free) == len(free) == solution.spread.root.shape[1]
+    ):
+        return face, x[free], solution.spread.root[free]
+    scale = np.sqrt(solution.spread.variances(face.tangent(x).T.tocsr()))
+    return face, x[free], np.where(scale > 0, scale, scale.max() / 100 or 1.0)
+
+
+def sample_posterior(solution: Solution, **options: Any) -> xr.DataTree:
+    if taken := [name for name in _OURS if name in options and name != "cores"]:
+        raise ModelError(
+            f"`{taken[0]}` cannot be set here. Run pm.sample yourself and pass its result as `idata`."
+        )
+    face, centre, whitening = _start(solution)
+
+    def place(w: Array) -> Array:
+        return centre + (w @ whitening.T if whitening.ndim == 2 else w * whitening)
+
+    def density(w: Array) -> tuple[float, Array]:
+        value, gradient, _ = face(place(w), 1)
+        if not np.isfinite(value):
+            return -np.inf, np.zeros(len(w))
+        return value, gradient @ whitening if whitening.ndim == 2 else gradient * whitening
+
+    options = {"chains": 4, "tune": 400, "compile_kwargs": {"mode": INTERPRETED}} | options
+    options |= {"cores": 1, "nuts_sampler": "pymc", "compute_convergence_checks": False}
+    with standing_in(density, len(centre)) as model, _hushed():
+        trace = pm.sample(model=model, **options)
+    z = place(trace.posterior["w"].values)
+    points = np.array([[face.point(draw) for draw in chain] for chain in z])
+    problem = solution.problem
+    values = natural_draws(problem, points, usual_names(problem))
+    posterior = with_sample_coords(as_dataset(problem.parameters.axes, values, SAMPLE_DIMS))
+    return xr.DataTree.from_dict(
+        {"posterior": posterior, "sample_stats": trace.sample_stats.to_dataset()}
+    )

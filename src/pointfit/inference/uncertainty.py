@@ -1,0 +1,116 @@
+"""The interface behind `using=`, and the Wald interval that stays inside a support."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from pointfit.errors import ModelError
+from pointfit.estimation.result import Fit
+from pointfit.inference.quantities import Quantity
+from pointfit.numerics.types import Array
+
+
+def critical_value(ci_prob: float) -> float:
+    if not (isinstance(ci_prob, float | np.floating) and 0 < ci_prob < 1):
+        raise ModelError(f"`ci_prob` must lie between 0 and 1, such as 0.95, not {ci_prob!r}.")
+    return float(special.ndtri(0.5 + ci_prob / 2))
+
+
+class Link:
+    """Maps a support onto the whole line: by logit, log or not at all."""
+
+    def __init__(self, low: Array, high: Array) -> None:
+        self.low, self.high = low, high
+        self.below, self.above = np.isfinite(low), np.isfinite(high)
+
+    def _choose(self, both: Any, below: Any, above: Any, neither: Any) -> Array:
+        bounded = np.where(self.above, both, below)
+        return np.where(self.below, bounded, np.where(self.above, above, neither))
+
+    def forward(self, value: Array) -> Array:
+        up, down = np.log(value - self.low), -np.log(self.high - value)
+        return self._choose(up + down, up, down, value)
+
+    def backward(self, t: Array) -> Array:
+        between = self.low * special.expit(-t) + self.high * special.expit(t)
+        return self._choose(between, self.low + np.exp(t), self.high - np.exp(-t), t)
+
+    def slope(self, value: Array) -> Array:
+        up, down = 1 / (value - self.low), 1 / (self.high - value)
+        return self._choose(up + down, up, down, 1.0)
+
+
+def wald_interval(
+    estimate: Array, se: Array, bounds: tuple[Array, Array], ci_prob: float
+) -> tuple[Array, Array]:
+    link = Link(*bounds)
+    with np.errstate(all="ignore"):
+        centre, half = link.forward(estimate), critical_value(ci_prob) * se * link.slope(estimate)
+        lower, upper = (
+            np.where(se == 0, estimate, link.backward(centre + k * half)) for k in (-1, 1)
+        )
+    return lower, upper
+
+
+def table(
+    labels: list[str],
+    estimate: Array,
+    se: Array,
+    interval: tuple[Array, Array],
+    bounds: tuple[Array, Array],
+) -> pd.DataFrame:
+    """The standard columns. A test against zero needs zero to be inside the support."""
+    with np.errstate(all="ignore"):
+        testable = (bounds[0] < 0) & (bounds[1] > 0) & (se > 0) & np.isfinite(se)
+        z = np.where(testable, estimate / se, np.nan)
+    columns = {"estimate": estimate, "se": se, "lower": interval[0], "upper": interval[1]}
+    return pd.DataFrame(columns | {"z": z, "p": 2 * special.ndtr(-np.abs(z))}, index=labels)
+
+
+class Uncertainty(ABC):
+    """A covariance, a profile or a bootstrap of one fit."""
+
+    fit: Fit
+    kind: str
+    ci_prob = 0.95
+
+    @abstractmethod
+    def assess(self, quantity: Quantity, ci_prob: float) -> tuple[Array, Array, Array, Array]:
+        """The estimate, standard error and interval ends of each row."""
+
+    @abstractmethod
+    def points(self, count: int, rng: np.random.Generator) -> Array:
+        """Draws of the unconstrained vector, one in each row."""
+
+    @abstractmethod
+    def distance(self, quantities: list[Quantity], targets: Array) -> tuple[float, int]:
+        """A chi-squared statistic for the rows being equal to `targets`, and its degrees."""
+
+    def tabulate(self, quantities: list[Quantity], ci_prob: float | None) -> pd.DataFrame:
+        frames = []
+        for quantity in quantities:
+            estimate, se, *interval = self.assess(
+                quantity, self.ci_prob if ci_prob is None else ci_prob
+            )
+            frames.append(
+                table(quantity.labels, estimate, se, (interval[0], interval[1]), quantity.bounds())
+            )
+        return pd.concat(frames)
+
+
+def quadratic_distance(gap: Array, covariance: Array) -> tuple[float, int]:
+    """gap' inverse(covariance) gap, where redundant rows count once."""
+    scale = np.sqrt(covariance.diagonal())
+    if not np.all(np.isfinite(gap * scale) & (scale > 0)):
+        raise ModelError(
+            "A Wald test needs a standard error for everything that it tests, and one of these is "
+            "fixed, on a boundary, infinite or unidentified. Use pf.lr_test."
+        )
+    values, vectors = np.linalg.eigh(covariance / scale / scale[:, None])
+    kept, parts = values > 1e-12, vectors.T @ (gap / scale)
+    if np.abs(parts[~kept]).max(initial=0) > 1e-4:
+        raise ModelError("The parts of the hypothesis contradict one another or the model.")
+    return float(np.sum(parts[kept] ** 2 / values[kept])), int(kept.sum())

@@ -1,0 +1,262 @@
+"""Sparse Cholesky factors, with the inverse on the matrix's own pattern."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import numba
+import numpy as np
+import qdldl
+from scipy import linalg, sparse
+
+from pointfit.numerics.types import Array, Matrix
+
+_ALL_DENSE = 150
+_LARGEST_BORDER = 5000
+
+
+class Pattern:
+    """The upper triangle of a symmetric matrix, analysed once and factored for many values."""
+
+    def __init__(self, rows: Array, cols: Array, size: int) -> None:
+        self.size = size
+        diagonal = np.arange(size, dtype=np.int64)
+        self.keys = np.unique(np.concatenate([self._key(rows, cols), diagonal * (size + 1)]))
+        self.cols, self.rows = np.divmod(self.keys, max(size, 1))
+        self.diagonal = np.flatnonzero(self.rows == self.cols)
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> tuple["Pattern", Array]:
+        """The pattern of a symmetric matrix, and its values in that pattern's order."""
+        upper = sparse.triu(sparse.coo_array(matrix), format="coo")
+        pattern = cls(upper.row, upper.col, matrix.shape[0])
+        where = pattern.find(upper.row, upper.col)
+        return pattern, np.bincount(where, upper.data, len(pattern.keys))
+
+    def _key(self, rows: Array, cols: Array) -> Array:
+        return np.maximum(rows, cols).astype(np.int64) * self.size + np.minimum(rows, cols)
+
+    def find(self, rows: Array, cols: Array) -> Array:
+        """Where each entry is stored, or -1."""
+        keys = self._key(rows, cols)
+        if len(self.keys) == self.size:
+            return np.where(rows == cols, rows, -1)
+        where = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
+        return np.where(self.keys[where] == keys, where, -1)
+
+    def factor(self, values: Array) -> "Factor | None":
+        """The factor, or None unless the matrix is positive definite."""
+        if not (np.all(np.isfinite(values)) and np.all(values[self.diagonal] > 0)):
+            return None
+        try:
+            return _Qdldl(self, values) if self._border is None else _Bordered(self, values)
+        except linalg.LinAlgError:
+            return None
+
+    @cached_property
+    def _border(self) -> "_Border | None":
+        """A split into a diagonal block and a dense rest, where the rest would fill in anyway."""
+        off = self.rows != self.cols
+        a, b = self.rows[off], self.cols[off]
+        if len(a) and self.size <= _ALL_DENSE:
+            return _Border(self, np.zeros(self.size, bool))
+        degree = np.bincount(a, minlength=self.size) + np.bincount(b, minlength=self.size)
+        later = np.where(degree[a] <= degree[b], b, a)
+        alone, undecided = np.zeros(self.size, bool), np.ones(self.size, bool)
+        for _ in range(3):
+            chosen = undecided.copy()
+            chosen[later[undecided[a] & undecided[b]]] = False
+            alone |= chosen
+            undecided &= ~chosen
+            undecided[b[chosen[a]]] = undecided[a[chosen[b]]] = False
+        rest = self.size - alone.sum()
+        fill = np.sum(degree[alone].astype(float) ** 2) + 2 * np.sum(~alone[a] & ~alone[b])
+        fills_in = rest <= _LARGEST_BORDER and fill > 0.05 * rest**2
+        return _Border(self, alone) if rest <= _ALL_DENSE or fills_in else None
+
+
+class Factor(ABC):
+    """A factored positive definite matrix."""
+
+    pattern: Pattern
+    pivots: Array
+
+    @property
+    def logdet(self) -> float:
+        return float(np.log(self.pivots).sum())
+
+    @abstractmethod
+    def solve(self, right: Array) -> Array: ...
+
+    @abstractmethod
+    def draw(self, noise: Array) -> Array:
+        """Turn columns of standard normal noise into draws that have the inverse as covariance."""
+
+    @abstractmethod
+    def _invert(self) -> Array: ...
+
+    @cached_property
+    def inverse(self) -> Array:
+        """The entries of the inverse that lie on the pattern."""
+        return self._invert()
+
+
+class _Border:
+    def __init__(self, pattern: Pattern, alone: Array) -> None:
+        self.alone, self.rest = np.flatnonzero(alone), np.flatnonzero(~alone)
+        place = np.where(alone, np.cumsum(alone), np.cumsum(~alone)) - 1
+        rows, cols = pattern.rows, pattern.cols
+        self.inside = np.flatnonzero(~alone[rows] & ~alone[cols])
+        self.inside_at = place[cols[self.inside]], place[rows[self.inside]]
+        cross = np.flatnonzero(alone[rows] != alone[cols])
+        first = alone[rows[cross]]
+        owner = place[np.where(first, rows[cross], cols[cross])]
+        other = place[np.where(first, cols[cross], rows[cross])]
+        order = np.lexsort((other, owner))
+        self.cross, self.owner, self.other = cross[order], owner[order], other[order]
+        self.starts = np.searchsorted(self.owner, np.arange(len(self.alone) + 1))
+
+
+class _Bordered(Factor):
+    """Eliminates the diagonal block, then leaves the dense remainder to LAPACK."""
+
+    def __init__(self, pattern: Pattern, values: Array) -> None:
+        assert pattern._border is not None
+        self.pattern, self.border = pattern, pattern._border
+        border, count = self.border, len(self.border.rest)
+        self.diagonal = values[pattern.diagonal[border.alone]]
+        self.ratios = values[border.cross] / self.diagonal[border.owner]
+        shape = (len(border.alone), count)
+        self.coupling = sparse.csr_array((self.ratios, border.other, border.starts), shape=shape)
+        schur = np.zeros((count, count))
+        schur[border.inside_at] = values[border.inside]
+        if len(border.cross):
+            _subtract_outer(schur, border.starts, border.other, self.ratios, self.diagonal)
+        self.upper = linalg.cholesky(schur.T, overwrite_a=True, check_finite=False)
+        self.pivots = np.empty(pattern.size)
+        self.pivots[border.alone] = self.diagonal
+        self.pivots[border.rest] = np.diag(self.upper) ** 2
+
+    def _assemble(self, alone: Array, rest: Array) -> Array:
+        result = np.empty((self.pattern.size, *rest.shape[1:]))
+        result[self.border.rest] = rest
+        result[self.border.alone] = alone - self.coupling @ rest
+        return result
+
+    def solve(self, right: Array) -> Array:
+        if not len(self.border.rest):
+            return (right.T / self.diagonal).T
+        alone = right[self.border.alone]
+        reduced = right[self.border.rest] - self.coupling.T @ alone
+        rest = linalg.cho_solve((self.upper, False), reduced, check_finite=False)
+        return self._assemble((alone.T / self.diagonal).T, rest)
+
+    def draw(self, noise: Array) -> Array:
+        rest = linalg.solve_triangular(self.upper, noise[self.border.rest])
+        return self._assemble((noise[self.border.alone].T / np.sqrt(self.diagonal)).T, rest)
+
+    def _invert(self) -> Array:
+        border, entries = self.border, np.empty(len(self.pattern.keys))
+        own = 1 / self.diagonal
+        if len(border.rest):
+            lower = linalg.lapack.dpotri(self.upper)[0].T
+            entries[border.inside] = lower[border.inside_at]
+        if len(border.cross):
+            cross = _cross_inverse(lower, border.starts, border.other, self.ratios)
+            entries[border.cross] = cross
+            own -= np.bincount(border.owner, cross * self.ratios, len(own))
+        entries[self.pattern.diagonal[border.alone]] = own
+        return entries
+
+
+class _Qdldl(Factor):
+    def __init__(self, pattern: Pattern, values: Array) -> None:
+        self.pattern = pattern
+        starts = np.searchsorted(pattern.cols, np.arange(pattern.size + 1))
+        upper = sparse.csc_matrix((values, pattern.rows, starts), shape=(pattern.size,) * 2)
+        try:
+            self.solver = qdldl.Solver(upper, upper=True)
+        except RuntimeError as error:
+            raise linalg.LinAlgError from error
+        self.lower, self.ordered_pivots, self.order = self.solver.factors()
+        if not np.all(self.ordered_pivots > 0):
+            raise linalg.LinAlgError
+        self.place = np.argsort(self.order)
+        self.pivots = self.ordered_pivots[self.place]
+
+    def solve(self, right: Array) -> Array:
+        if right.ndim == 1:
+            return self.solver.solve(right)
+        solved = [self.solver.solve(column) for column in right.T]
+        return np.reshape(solved, right.shape[::-1]).T
+
+    def draw(self, noise: Array) -> Array:
+        scaled = (noise.T * np.sqrt(self.ordered_pivots)).T
+        return self.solve((scaled + self.lower @ scaled)[self.place])
+
+    def _invert(self) -> Array:
+        lower = self.lower.tocsc().sorted_indices()
+        rows, cols = self.place[self.pattern.rows], self.place[self.pattern.cols]
+        return _takahashi(lower.indptr, lower.indices, lower.data, self.ordered_pivots, rows, cols)
+
+
+@numba.njit(cache=True, nogil=True)
+def _subtract_outer(lower: Array, starts: Array, other: Array, ratio: Array, pivot: Array) -> None:
+    for i in range(len(pivot)):
+        for a in range(starts[i], starts[i + 1]):
+            row, scaled = lower[other[a]], ratio[a] * pivot[i]
+            for b in range(starts[i], a + 1):
+                row[other[b]] -= scaled * ratio[b]
+
+
+@numba.njit(cache=True, nogil=True)
+def _cross_inverse(lower: Array, starts: Array, other: Array, ratio: Array) -> Array:
+    cross = np.zeros(len(other))
+    for i in range(len(starts) - 1):
+        for a in range(starts[i], starts[i + 1]):
+            row = lower[other[a]]
+            cross[a] -= row[other[a]] * ratio[a]
+            for b in range(starts[i], a):
+                cross[a] -= row[other[b]] * ratio[b]
+                cross[b] -= row[other[b]] * ratio[a]
+    return cross
+
+
+@numba.njit(cache=True, nogil=True)
+def _takahashi(
+    starts: Array, index: Array, factor: Array, pivots: Array, rows: Array, cols: Array
+) -> Array:
+    """Takahashi's recurrence for the inverse of L D L' on the pattern of L."""
+    below, diagonal = np.zeros(len(factor)), 1 / pivots
+    for j in range(len(pivots) - 1, -1, -1):
+        for a in range(starts[j], starts[j + 1]):
+            k = index[a]
+            below[a] -= diagonal[k] * factor[a]
+            at = starts[k]
+            for b in range(a + 1, starts[j + 1]):
+                while index[at] < index[b]:
+                    at += 1
+                below[a] -= below[at] * factor[b]
+                below[b] -= below[at] * factor[a]
+        for a in range(starts[j], starts[j + 1]):
+            diagonal[j] -= below[a] * factor[a]
+    entries = np.empty(len(rows))
+    for e in range(len(rows)):
+        j, i = min(rows[e], cols[e]), max(rows[e], cols[e])
+        if i == j:
+            entries[e] = diagonal[j]
+        else:
+            entries[e] = below[starts[j] + np.searchsorted(index[starts[j] : starts[j + 1]], i)]
+    return entries
+
+
+def row_pairs(left: Matrix, right: Matrix) -> tuple[Array, Array, Array, Array]:
+    """Every product of an entry of `left` with one of `right` in the same row.
+
+    Returns the row, the two columns and the product.
+    """
+    row = np.repeat(np.arange(left.shape[0]), np.diff(left.indptr))
+    partners = np.diff(right.indptr)[row]
+    first = np.repeat(np.arange(left.nnz), partners)
+    second = np.arange(len(first)) + (right.indptr[row] - np.cumsum(partners) + partners)[first]
+    product = left.data[first] * right.data[second]
+    return row[first], left.indices[first], right.indices[second], product

@@ -1,0 +1,204 @@
+"""A safeguarded Newton ascent that measures convergence in standard errors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pointfit.numerics.curvature import Curvature, curvature_at
+from pointfit.numerics.types import Array, Derivatives, Surface
+
+TOLERANCE = 1e-12  # squared distance from the maximum, in standard errors
+_FARTHEST = 300.0  # on a log scale, where squares start to overflow
+
+
+@dataclass(frozen=True)
+class Summit:
+    """Where an ascent ended. `converged` says that it is stationary, not that it is regular."""
+
+    z: Array
+    value: float
+    curvature: Curvature | None
+    converged: bool
+    noise: float = 0.0
+
+
+def rounding_noise(surface: Surface, z: Array, value: float) -> float:
+    """How much the value changes when the point moves in its last digits."""
+    wobble = np.random.default_rng(0).uniform(-4e-16, 4e-16, (3, len(z)))
+    changes = np.abs([surface(z * (1 + row), 0).value - value for row in wobble])
+    return float(np.max(changes, initial=0.0, where=np.isfinite(changes)))
+
+
+def ascend(
+    surface: Surface,
+    z: Array,
+    tolerance: float = TOLERANCE,
+    iterations: int = 300,
+    stop: Callable[[Array, float], bool] | None = None,
+) -> Summit:
+    """Climb from `z` with a trust region; `stop` may end the climb early."""
+    at, radius, noise = surface(z, 2), np.inf, 0.0
+    here: Curvature | None = None
+    best, idle = np.inf, 0
+    for _ in range(iterations):
+        here = curvature_at(surface, z, at, None if here is None else here.scale)
+        if here is None:
+            return Summit(z, at.value if np.isfinite(at.value) else -np.inf, None, False)
+        if not noise and radius < 1e-12 * np.linalg.norm(z * here.scale):
+            noise, radius = 2 * rounding_noise(surface, z, at.value), np.inf
+            if noise > 1:
+                break
+        floor = max(noise, 4e-16 * abs(at.value), 1e-15)
+        idle = idle + 1 if best / 2 <= here.decrement < 100 * floor else 0
+        best = min(best, here.decrement) if here.decrement < 100 * floor else np.inf
+        if here.decrement <= tolerance or idle >= 2:
+            if (away := _leave_saddle(surface, z, here, floor)) is None:
+                return _finish(surface, z, here, noise)
+            z, at, radius = away, surface(away, 2), np.inf
+            continue
+        if stop is not None and stop(z, at.value):
+            break
+        if surface.costly and here.plain and radius == np.inf:
+            moved = _coast(surface, z, here, tolerance, floor)
+            if moved is not None:
+                z, at = moved, surface(moved, 2)
+                continue
+        found = _advance(surface, z, here, radius, floor)
+        if found is None:
+            measured = rounding_noise(surface, z, at.value)
+            if measured <= floor or measured > 1:
+                near = here.decrement < 1e-7 and measured <= 1
+                return Summit(z, at.value, here, near, max(noise, measured))
+            noise, radius = 2 * measured, np.inf
+            continue
+        z, at, radius = found
+        if np.any(np.abs(z[np.isfinite(surface.stride)]) > _FARTHEST):
+            break
+    return Summit(z, at.value, here, False, noise)
+
+
+def _finish(surface: Surface, z: Array, here: Curvature, noise: float) -> Summit:
+    """Take the last, tiny step for free, unless the model is too doubtful to trust with it."""
+    small = np.all(np.abs(here.newton) < 1e-3 * surface.stride)
+    if here.plain and small and not noise:
+        return Summit(z + here.newton, here.at.value + here.decrement / 2, here, True)
+    return Summit(z, here.at.value, here, True, noise)
+
+
+def _advance(
+    surface: Surface, z: Array, here: Curvature, radius: float, floor: float
+) -> tuple[Array, Derivatives, float] | None:
+    """One accepted step, with the derivatives there and the next radius."""
+    start, stride = here.at, surface.stride
+    hopeful = here.definite and not surface.costly
+    for _ in range(60):
+        step, promised = here.step(radius)
+        length = float(np.linalg.norm(step * here.scale))
+        if np.any(np.abs(step) > stride):
+            step = np.clip(step, -stride, stride)
+            promised = min(promised, abs(step @ start.gradient) / 2)
+        at = surface(z + step, 2 if hopeful else 0)
+        gain = at.value - start.value
+        if np.isfinite(gain) and gain > 0.05 * promised - 4 * floor:
+            break
+        if not promised > floor:
+            return None
+        radius, hopeful = length / (4 if gain > -1e3 * promised else 16), False
+    else:
+        return None
+    if promised > 100 * floor:
+        if gain > 1.2 * promised:
+            # An exponential tail, where Newton's steps are all of one length.
+            while np.all(np.abs(2 * step) <= 2 * stride) and np.abs(step).max() < 1e100:
+                farther = surface(z + 2 * step, 0)
+                if not at.value + 100 * floor < farther.value < np.inf:
+                    break
+                step, at = 2 * step, farther
+        if gain < 0.25 * promised:
+            radius = length / 2
+        elif gain > 0.7 * promised:
+            radius = np.inf if length < radius / 2 else 3 * length
+    else:
+        radius *= 4
+    return z + step, at if at.hessian is not None else surface(z + step, 2), radius
+
+
+def _coast(
+    surface: Surface, z: Array, here: Curvature, tolerance: float, floor: float
+) -> Array | None:
+    """BFGS steps from the last Hessian, for as long as they keep gaining."""
+    at, history, moved = here.at, [], None
+    last = np.inf
+    for _ in range(30):
+        step = _quasi_newton(here, history, at.gradient)
+        decrement = float(step @ at.gradient)
+        if np.any(np.abs(step) > surface.stride) or (decrement > last / 2 and len(history) > 3):
+            break
+        if decrement < 30 * tolerance:
+            return z + step
+        ahead = surface(z + step, 1)
+        if not ahead.value - at.value > 0.05 * decrement - 4 * floor:
+            break
+        change = at.gradient - ahead.gradient
+        if step @ change > 0:
+            history.append((step, change, 1 / (step @ change)))
+        z, at, last = z + step, ahead, decrement
+        moved = z
+    return moved
+
+
+def _quasi_newton(here: Curvature, history: list[tuple[Array, Array, float]], g: Array) -> Array:
+    shares = []
+    for step, change, inverse in reversed(history):
+        shares.append(inverse * (step @ g))
+        g = g - shares[-1] * change
+    result = here.solve(g)
+    for (step, change, inverse), share in zip(history, reversed(shares), strict=True):
+        result = result + step * (share - inverse * (change @ result))
+    return result
+
+
+def _leave_saddle(surface: Surface, z: Array, here: Curvature, floor: float) -> Array | None:
+    direction = here.upward()
+    if direction is None:
+        return None
+    direction = direction / max(1.0, np.max(np.abs(direction) / surface.stride))
+    for length in (1.0, -1.0, 0.1, -0.1, 0.01, -0.01):
+        if surface(z + length * direction, 0).value > here.at.value + 1e-9 + 100 * floor:
+            return z + length * direction
+    return None
+
+
+def is_quadratic(surface: Surface, summit: Summit, direction: Array | None = None) -> bool:
+    """Whether the gradient a small fraction of a standard error away is as the Hessian predicts.
+
+    This fails on a ridge, on the way to a limit and for a wrong derivative, whatever the units.
+    Without a `direction` (one standard error long), one probe covers all directions at once.
+    """
+    here, z = summit.curvature, summit.z
+    if here is None or (direction is None and not here.definite):
+        return False
+    if not len(z):
+        return True
+    length = float(np.clip(30 * np.sqrt(here.decrement), 2e-3, 0.3))
+    length = max(length, min(0.3, 10 * summit.noise))
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], len(z))
+    step = length * (here.whiten(signs) if direction is None else direction)
+    if np.any(np.abs(step) > surface.stride):
+        return False
+    if direction is None and here.plain:
+        there = surface(z + step, 1)
+        if not np.isfinite(there.value):
+            return False
+        miss = there.gradient - here.at.hessian @ step
+        return bool(miss @ here.solve(miss) < (0.2 * length) ** 2)
+    basis = here.whiten(np.eye(len(z))) if direction is None else direction[:, None]
+    expected = -length * (signs if direction is None else np.ones(1))
+    for side in (1, -1):
+        there = surface(z + side * step, 1, basis)
+        if not np.isfinite(there.value):
+            return False
+        if not np.abs(there.gradient - side * expected).max() < 0.25 * length:
+            return False
+    return True

@@ -1,0 +1,121 @@
+"""An objective plus a small, smooth adjustment that has only a value: quadrature's or Jeffreys'."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from pointfit.errors import Finding
+from pointfit.numerics.differences import from_values, slopes
+from pointfit.numerics.spread import Spread
+from pointfit.numerics.types import Array, Derivatives, dense
+from pointfit.objective.base import Objective
+from pointfit.objective.corners import Corner
+from pointfit.objective.marginal import Marginal
+
+
+class Adjusted(Objective):
+    """The adjustment is differenced in steps of a small share of the base's standard errors."""
+
+    precision = 1e-11
+
+    def __init__(
+        self, base: Objective, adjustment: Callable[[Array], float], strides: Array
+    ) -> None:
+        self.base, self.adjustment, self.strides = base, adjustment, strides
+        self.size, self.weights, self.hidden = base.size, base.weights, base.hidden
+        self.work = base.work * 2 * (self.size - len(self.hidden) + 1) ** 2
+        self._frames: dict[bytes, Array] = {}
+
+    @property
+    def costly(self) -> bool:
+        return True
+
+    @property
+    def units(self) -> int:  # type: ignore[override]
+        return self.base.units
+
+    def _frame(self, free: Array, hessian: Any) -> Array:
+        """Nearly whitened steps, from the base's Hessian."""
+        hessian = dense(hessian)
+        floor = np.where(np.isfinite(self.strides[free]), 1.0, 1e-300)
+        scale = np.sqrt(np.maximum(np.abs(hessian.diagonal()), floor))
+        values, vectors = np.linalg.eigh(hessian / scale / scale[:, None])
+        steps = vectors / np.sqrt(np.maximum(np.abs(values), 1e-12)) / scale[:, None]
+        return (
+            0.02 * steps / np.maximum(1, np.abs(steps / self.strides[free, None]).max(0, initial=0))
+        )
+
+    def evaluate(
+        self, x: Array, order: int, free: Array, basis: Array | None = None
+    ) -> Derivatives:
+        found = self.base.evaluate(x, order, free)
+        if not (order and len(free) and np.isfinite(found.value)):
+            return found._replace(
+                value=found.value + (self.adjustment(x) if np.isfinite(found.value) else 0)
+            )
+        key = free.tobytes()
+        if order == 2 or key not in self._frames:
+            hessian = (found if order == 2 else self.base.evaluate(x, 2, free)).hessian
+            if not np.isfinite(hessian.sum()):
+                return Derivatives(-np.inf)
+            self._frames[key] = self._frame(free, hessian)
+        steps = np.zeros((len(x), len(free)))
+        steps[free] = self._frames[key]
+        extra, back = from_values(self.adjustment, x, steps, order), np.linalg.inv(steps[free])
+        gradient = found.gradient + extra.gradient @ back
+        hessian = None if order == 1 else dense(found.hessian) + back.T @ extra.hessian @ back
+        if basis is not None:
+            gradient, hessian = (
+                gradient @ basis,
+                None if hessian is None else basis.T @ hessian @ basis,
+            )
+        return Derivatives(found.value + extra.value, gradient, hessian)
+
+    def contributions(self, x: Array) -> dict[str, Array]:
+        return self.base.contributions(x)
+
+    def likelihood(self, keep: Collection[str] = ()) -> Objective:
+        return self.base.likelihood()
+
+    def scores(self, x: Array, basis: Array) -> Iterator[Array]:
+        return self.base.scores(x, basis)
+
+    def reweighted(self, weights: Array) -> Objective:
+        return self.base.reweighted(weights)
+
+    def corners(self, x: Array) -> list[Corner]:
+        return self.base.corners(x)
+
+
+class Quadrature(Adjusted):
+    """Adaptive Gauss-Hermite quadrature, as a correction to Laplace's method."""
+
+    base: Marginal
+
+    def __init__(self, base: Marginal, points: int) -> None:
+        base.groups.require_small(points)
+        super().__init__(base, lambda x: float(base.correction(x, points).sum()), base.strides)
+        self.points = points
+
+    def likelihood(self, keep: Collection[str] = ()) -> Objective:
+        own = self.base.likelihood()
+        return self if own is self.base else Quadrature(own, self.points)
+
+    def scores(self, x: Array, basis: Array) -> Iterator[Array]:
+        extra = (
+            slopes(lambda point: self.base.correction(point, self.points), x, 0.01 * basis) / 0.01
+        )
+        return (scores + extra for scores in self.base.scores(x, basis))
+
+    def unit_labels(self, labels: Array) -> Array:
+        return self.base.unit_labels(labels)
+
+    def complete(self, x: Array) -> Array:
+        return self.base.complete(x)
+
+    def spread(self, x: Array, root: Array) -> Spread:
+        return self.base.spread(x, root)
+
+    def integration(self, x: Array) -> tuple[str, list[Finding]]:
+        return f"adaptive quadrature with {self.points} points", []

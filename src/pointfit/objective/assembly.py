@@ -1,0 +1,187 @@
+"""Puts a model's terms together into its joint density, each in its role."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pointfit.algebra.shape import support_only
+from pointfit.errors import ModelError, listing
+from pointfit.graph.binding import Binding, as_numbers, first_rows
+from pointfit.graph.parameters import Parameters
+from pointfit.numerics.types import Array
+from pointfit.objective.composite import is_flat, row_core
+from pointfit.objective.factory import TermFactory
+from pointfit.objective.joint import Joint, Part
+from pointfit.objective.request import Request
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A joint density, with the books that were kept while building it."""
+
+    joint: Joint
+    nobs: float
+    used: tuple[str, ...]  # priors that shape the objective
+    dropped: tuple[str, ...]
+    flat: tuple[str, ...]
+    indivisible: tuple[str, ...]  # likelihood terms that are not sums over independent rows
+    first_unit: Mapping[str, int]
+
+
+def factory_for(binding: Binding, parameters: Parameters) -> TermFactory:
+    inputs = parameters.values(parameters.start) | dict(binding.inputs)
+    values = binding.evaluator(inputs, parameters.offsets)
+    return TermFactory(values, parameters.offsets, parameters.size, binding.graph.memo)
+
+
+def _priors(
+    factory: TermFactory, binding: Binding, parameters: Parameters, request: Request
+) -> tuple[list[Part], float, dict[str, list[str]]]:
+    graph, parts, constant = binding.graph, [], 0.0
+    books: dict[str, list[str]] = {"used": [], "dropped": [], "flat": []}
+    integrated = request.integrate or ()
+    potentials = [n for n in graph.potential_sources if request.role(graph, n) != "likelihood"]
+    for name in [*graph.relevant, *potentials]:
+        own = graph.unknowns.get(name)
+        terms: list[Any] = [term for term, _ in factory.pieces(graph.densities[name])]
+        flat = all(map(is_flat, terms))
+        needs_walls = own is None or not own.transform_keeps_support
+        if name in request.fixed and set(graph.unknowns_behind([graph.densities[name]])) <= set(
+            request.fixed
+        ):
+            continue
+        if name in integrated:
+            books["flat"] += [name] if flat else []
+        elif flat:
+            books["flat"].append(name)
+            if own is not None and (
+                not needs_walls or not any(len(term.depends) for term in terms)
+            ):
+                constant += sum(term.evaluate(parameters.start, 0).value for term in terms)
+                terms = []
+        elif request.drops(name):
+            books["dropped"].append(name)
+            cores = [(term, row_core(term)) for term in terms if needs_walls]
+            walls = [(term, support_only(core.formula)) for term, core in cores if core]
+            terms = [term.with_formula(wall) for term, wall in walls if wall.unknowns]
+        else:
+            books["used"].append(name)
+        if (
+            own is not None
+            and own.transform
+            and (name in integrated or request.jacobian)
+            and name not in request.fixed
+        ):
+            jacobians = [term for term, _ in factory.pieces(graph.log_jacobian(name))]
+            terms += jacobians
+            if name not in integrated and not all(map(is_flat, jacobians)):
+                books["used"].append(f"Jacobian of {name}")
+        parts += [Part(name, term) for term in terms]
+    return parts, constant, books
+
+
+def _rows_of(
+    name: str, shapes: list[tuple[int, ...]], factory: TermFactory, binding: Binding
+) -> tuple[int, list[Array | int], bool]:
+    """How many independent rows a likelihood term has, and which one each piece's rows are in."""
+    own = binding.graph.observed.get(name)
+    shape = factory.values.shape(binding.graph.densities[name])
+    if own is None and len(shapes) == 1:
+        shape = shapes[0]
+    entangled = own is not None and own.present and own.rv.owner.op.ndim_supp > 0
+    if own is not None and own.present and not entangled:
+        mask, *_ = map(factory.values.value, own.present)
+        if mask.dtype == bool and np.count_nonzero(mask) == math.prod(shape):
+            return len(mask), [np.nonzero(mask)[0]] * len(shapes), True
+    if not shape or entangled:
+        alone = own is not None and binding.inputs[own.value].size == 1
+        return 1, [np.zeros(math.prod(piece), int) for piece in shapes], alone
+    units = [
+        0 if math.prod(piece) == shape[0] else np.repeat(np.arange(piece[0]), math.prod(piece[1:]))
+        for piece in shapes
+    ]
+    return shape[0], units, True
+
+
+def _weights(given: Any, lengths: Mapping[str, int], total: int) -> Array | None:
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        if extra := given.keys() - lengths.keys():
+            raise ModelError(
+                f"`weights` names {listing(extra)}, but the data are {listing(lengths)}."
+            )
+        given = np.concatenate(
+            [np.ravel(given.get(name, np.ones(n))) for name, n in lengths.items()]
+        )
+    weights = np.array(as_numbers(given, "`weights`"), float)
+    if weights.shape != (total,):
+        rows = listing(f"{length} of `{name}`" for name, length in lengths.items())
+        raise ModelError(
+            f"`weights` needs one number for each row ({rows}), but has shape {weights.shape}."
+        )
+    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+        raise ModelError(
+            f"`weights` must be finite and not negative, but are not in {first_rows(bad)}."
+        )
+    if not weights.any():
+        raise ModelError("`weights` are all zero, so there are no data to fit.")
+    return weights
+
+
+def assemble_joint(binding: Binding, parameters: Parameters, request: Request) -> Assembly:
+    graph, factory = binding.graph, factory_for(binding, parameters)
+    potentials = [n for n in graph.potential_sources if request.role(graph, n) == "likelihood"]
+    pieces = {
+        name: factory.pieces(graph.densities[name]) for name in [*graph.observed, *potentials]
+    }
+    layout = {n: _rows_of(n, [s for _, s in own], factory, binding) for n, own in pieces.items()}
+    lengths = {name: length for name, (length, _, _) in layout.items()}
+    # Variables of one length are columns of one table, so a row is a row of them all.
+    shared = len(set(lengths.values())) == 1 and 1 not in lengths.values()
+    shared = shared and not isinstance(request.weights, Mapping)
+    ends = np.cumsum([0, *lengths.values()]).tolist()
+    first = {name: 0 if shared else at for name, at in zip(lengths, ends, strict=False)}
+    units = ends[1] if shared else ends[-1]
+    weights = _weights(request.weights, lengths, units)
+
+    parts, nobs = [], 0.0
+    for name, own in pieces.items():
+        rows = zip(own, layout[name][1], strict=True)
+        parts += [Part(name, term, first[name] + unit) for (term, _), unit in rows]
+        nobs += _observations(name, binding, factory, parts[-1], layout[name], first[name], weights)
+    if graph.observed and not nobs:
+        raise ModelError(f"{listing(f'`{n}`' for n in graph.observed)} has no observations to fit.")
+    priors, constant, books = _priors(factory, binding, parameters, request)
+    return Assembly(
+        Joint(parts + priors, parameters.size, units, weights, constant),
+        nobs or math.nan,
+        tuple(books["used"]),
+        tuple(books["dropped"]),
+        tuple(books["flat"]),
+        tuple(name for name, (_, _, divisible) in layout.items() if not divisible),
+        first,
+    )
+
+
+def _observations(
+    name: str,
+    binding: Binding,
+    factory: TermFactory,
+    last: Part,
+    layout: tuple[int, Any, bool],
+    first: int,
+    weights: Array | None,
+) -> float:
+    """One for each element of the density; but a single series counts by its length."""
+    own, (length, _, divisible) = binding.graph.observed.get(name), layout
+    weight = length if weights is None else weights[first : first + length].sum()
+    if not divisible:
+        return 0.0 if own is None else float(binding.inputs[own.value].size * weight)
+    if own is None or own.present:
+        row_weights = last.row_weights(weights)
+        return float(last.term.count if row_weights is None else row_weights.sum())
+    return float(weight * factory.values.size(binding.graph.densities[name]) / max(length, 1))

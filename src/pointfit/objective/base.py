@@ -1,0 +1,90 @@
+"""What estimation and inference need from the function that they maximise."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pointfit.errors import Finding
+from pointfit.numerics.spread import Spread
+from pointfit.numerics.types import Array, Derivatives
+
+if TYPE_CHECKING:
+    from pointfit.objective.corners import Corner
+
+
+class Objective(ABC):
+    """A log density over the vector of all parameters.
+
+    Its likelihood is a weighted sum over independent `units`: rows, or groups that share an effect.
+    """
+
+    size: int
+    units: int
+    weights: Array | None = None
+    hidden: Array = np.empty(0, int)  # coordinates that are integrated out
+    precision: float
+    work: float  # rough cost of one Hessian, in floating-point operations
+    is_concave = False
+
+    @property
+    def costly(self) -> bool:
+        return self.work > 3e7
+
+    @abstractmethod
+    def evaluate(
+        self, x: Array, order: int, free: Array, basis: Array | None = None
+    ) -> Derivatives:
+        """Derivatives in the `free` coordinates, or along the columns of a `basis` over them."""
+
+    @abstractmethod
+    def contributions(self, x: Array) -> dict[str, Array]:
+        """The rows that add up to the value, by the name of their variable."""
+
+    @abstractmethod
+    def likelihood(self, keep: Collection[str] = ()) -> "Objective":
+        """The same without its priors, other than those named in `keep`."""
+
+    @abstractmethod
+    def scores(self, x: Array, basis: Array) -> Iterator[Array]:
+        """The unweighted gradient of each unit's log-likelihood, along `basis`, in blocks."""
+
+    @abstractmethod
+    def reweighted(self, weights: Array) -> "Objective":
+        """The same with these weights for the units."""
+
+    def value(self, x: Array) -> float:
+        return float(self.evaluate(x, 0, np.empty(0, int)).value)
+
+    def unit_labels(self, labels: Array) -> Array:
+        """A label for each unit, from one for each row of the data."""
+        return labels
+
+    def complete(self, x: Array) -> Array:
+        """The point with each hidden coordinate at its conditional mode."""
+        return x
+
+    def spread(self, x: Array, root: Array) -> Spread:
+        """The covariance of all coordinates, from a root of that of the visible ones."""
+        return Spread(root)
+
+    def pilot(self) -> "Objective | None":
+        """A much cheaper objective with nearly the same maximum, if there is one."""
+        return None
+
+    def corners(self, x: Array) -> "list[Corner]":
+        """Wherever the density may have a kink, a jump or a wall."""
+        return []
+
+    def integration(self, x: Array) -> tuple[str, list[Finding]]:
+        """How any effects are integrated out, and any doubt about its accuracy at `x`."""
+        return "", []
+
+    def each[T, R](self, function: Callable[[T], R], jobs: Sequence[T]) -> Iterator[R]:
+        """Run jobs that each refit this objective, in order, and in parallel if that is safe."""
+        return map(function, jobs)
+
+    def audit(self, x: Array) -> bool:
+        """Check the derivatives at `x`; return True if some were wrong and have been replaced."""
+        return False

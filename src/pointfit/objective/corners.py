@@ -1,0 +1,133 @@
+"""Kinks, jumps and walls: found as comparisons in the graph, and told apart by their values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pointfit.algebra.build import sub
+from pointfit.algebra.expression import IMPOSSIBLE, Expr
+from pointfit.algebra.shape import Seam, seams
+from pointfit.numerics.types import Array
+from pointfit.objective.composite import Composite, row_core
+from pointfit.objective.rowwise import RowTerm
+from pointfit.objective.term import Term
+
+
+def _first_order(core: RowTerm, formula: Expr, channels: list[Any]) -> Array:
+    """The value of each row, followed by its derivative in each channel."""
+    term = core.with_formula(formula)
+    return term.partials(term.kernel.keys(1), channels)[0]
+
+
+def _channels(term: Any, core: RowTerm, x: Array) -> list[Any]:
+    point = term.extended(x) if isinstance(term, Composite) else x
+    return [np.broadcast_to(c, core.count) for c in core.channels(point, core.matrices())]
+
+
+def _onto_seam(
+    core: RowTerm, seam: Seam, channels: list[Any], steps: int
+) -> tuple[list[Any], Array]:
+    """Move each row's channels to where it meets the seam; also say which rows got there."""
+    at = np.array(channels)
+    first = None
+    for _ in range(steps):
+        table = _first_order(core, seam.position, list(at))
+        first = np.abs(table[0]) if first is None else first
+        arrived = np.abs(table[0]) <= 1e-11 * first
+        if arrived.all():
+            break
+        at = at - np.nan_to_num(table[1:] * table[0] / np.square(table[1:]).sum(0))
+    return list(at), arrived
+
+
+@dataclass(frozen=True, eq=False)
+class Corner:
+    """Where the rows of `position` are zero, a term has a kink, a jump, or perhaps a wall."""
+
+    kind: str
+    whole: Any
+    seam: Seam
+    name: str = ""
+    is_likelihood: bool = False
+    weights: Array | None = None
+
+    @property
+    def position(self) -> Term:
+        return self.whole.with_formula(self.seam.position)
+
+    def kinks(self, x: Array) -> tuple[Array, Array]:
+        """How much each row's slope changes across the seam, and the share of that in effect."""
+        core = row_core(self.whole)
+        assert core is not None
+        channels = _channels(self.whole, core, x)
+        position = _first_order(core, self.seam.position, channels)
+        there, _ = _onto_seam(core, self.seam, channels, 1)
+        across = position[1:] / np.square(position[1:]).sum(0)
+
+        def change(formula: Expr) -> Array:
+            return (_first_order(core, sub(formula, self.seam.under), there)[1:] * across).sum(0)
+
+        jump, share = change(self.seam.over), (position[0] > 0).astype(float)
+        if (tied := position[0] == 0).any():
+            share[tied] = np.nan_to_num(change(core.formula) / jump)[tied]
+        return np.nan_to_num(jump, posinf=0, neginf=0) * self._weights, share
+
+    def walls(self, x: Array) -> Array:
+        """1 for rows that must stay above the seam, -1 for below, 0 for neither."""
+        below, above = (self.whole.with_formula(f).rows(x) == -np.inf for f in self.seam[1:])
+        return (below * 1.0 - above) * (self._weights > 0)
+
+    @property
+    def _weights(self) -> Any:
+        return 1.0 if self.weights is None else self.weights
+
+    def breakpoints(self, x: Array) -> tuple[int, Array] | None:
+        """The one coordinate that moves the seam, and its values at which a row jumps."""
+        core, involved = row_core(self.whole), self.seam.position.unknowns
+        channel = involved.bit_length() - 1
+        if core is None or involved.bit_count() != 1 or core.scalars.get(channel, len(x)) >= len(x):
+            return None
+        low, high = np.full(core.count, -1e18), np.full(core.count, 1e18)
+        channels = _channels(self.whole, core, x)
+
+        def side(at: Array) -> Array:
+            channels[channel] = at
+            return _first_order(core, self.seam.position, channels)[0] > 0
+
+        first = side(low)
+        crosses = first != side(high)
+        for _ in range(130):
+            middle = (low + high) / 2
+            same = side(middle) == first
+            low, high = np.where(same, middle, low), np.where(same, high, middle)
+        return core.scalars[channel], np.unique(high[crosses])
+
+
+def _kind(term: Any, seam: Seam, x: Array) -> str:
+    if IMPOSSIBLE in (seam.under, seam.over) or _is_numerical(seam):
+        return "wall"
+    sample = term.take(np.unique(np.linspace(0, term.count - 1, 200).astype(int)))
+    core = row_core(sample)
+    assert core is not None
+    jitter = np.random.default_rng(0).uniform(1e-3, 2e-3, len(x)) * (np.abs(x) + 1e-9)
+    there, arrived = _onto_seam(core, seam, _channels(sample, core, x + jitter), 12)
+    under, over = (_first_order(core, formula, there)[:, arrived] for formula in seam[1:])
+    usable = np.isfinite(under + over).all(0)
+    gap = np.abs(over - under)[:, usable]
+    size = (np.abs(under) + np.abs(over))[:, usable]
+    if (gap[0] > 1e-2 + 1e-8 * size[0]).any():
+        return "jump"
+    return "kink" if (gap[1:] > 1e-3 * size[1:] + 1e-9 * size[1:].max(0)).any() else "wall"
+
+
+def _is_numerical(seam: Seam) -> bool:
+    """A switch to a limiting formula at an extreme constant, such as alpha > 1e10."""
+    return any(arg.is_constant and abs(arg.detail) >= 1e8 for arg in seam.position.args)
+
+
+def find_corners(term: Term, x: Array) -> list[Corner]:
+    core = row_core(term)
+    if core is None or not term.count:
+        return []
+    return [Corner(_kind(term, seam, x), term, seam) for seam in seams(core.formula)]

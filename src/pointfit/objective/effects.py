@@ -1,0 +1,284 @@
+"""The inner problem of a Laplace approximation: the joint density as a function of the effects."""
+
+from collections.abc import Callable
+from itertools import combinations_with_replacement
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from scipy import sparse
+
+from pointfit.algebra.expression import ZERO
+from pointfit.numerics.cholesky import Factor, Pattern, row_pairs
+from pointfit.numerics.differences import slope
+from pointfit.numerics.types import Array, Matrix, dense
+from pointfit.objective.base import Objective
+from pointfit.objective.joint import Joint
+from pointfit.objective.rowwise import RowTerm
+from pointfit.objective.term import widened
+
+_MOST_PAIRS = 4e7
+
+
+class Inner(NamedTuple):
+    """The joint density, its gradient in the effects, and minus its Hessian in them."""
+
+    value: float
+    gradient: Array
+    pattern: Pattern
+    bend: Array
+
+
+class Effects(Protocol):
+    is_quadratic: bool
+
+    def given(self, x: Array) -> Callable[[Array], Inner]:
+        """The inner problem as a function of the effects, with all else as in `x`."""
+
+    def gradient(self, x: Array, factor: Factor, free: Array) -> Array:
+        """The gradient of the Laplace approximation, at a point whose effects are at their mode."""
+
+    def cross(self, x: Array, directions: Array) -> Array:
+        """How the gradient in the effects changes along each column."""
+
+
+class _Rows:
+    """One term, with a sparse map `loadings[k]` from the effects to each channel that has any."""
+
+    def __init__(self, term: RowTerm, weights: Array | None, hidden: Array) -> None:
+        self.term, self.weights = term, weights
+        place = np.full(term.size, -1)
+        place[hidden] = np.arange(len(hidden))
+        self.matrices = term.matrices(slice(0, term.count))
+        blocks = [
+            (k, np.array([j]), np.ones((term.count, 1)))
+            for k, j in term.scalars.items()
+            if place[j] >= 0
+        ]
+        blocks += [
+            (d.channel, d.index, m) for d, m in zip(term.designs, self.matrices, strict=True)
+        ]
+        self.loadings: dict[int, Matrix] = {}
+        for channel, index, matrix in blocks:
+            if (own := place[index] >= 0).any():
+                part = widened(
+                    sparse.csr_array(matrix if own.all() else matrix[:, own]),
+                    place[index[own]],
+                    len(hidden),
+                )
+                self.loadings[channel] = (
+                    self.loadings[channel] + part if channel in self.loadings else part
+                )
+        self.loadings = dict(sorted(self.loadings.items()))
+        self.transposed = {channel: loading.T for channel, loading in self.loadings.items()}
+
+        def nonzero(keys: Any) -> tuple[tuple[int, ...], ...]:
+            ordered = dict.fromkeys(tuple(sorted(key)) for key in keys)
+            return tuple(key for key in ordered if term.kernel.derivative(key) is not ZERO)
+
+        every = range(term.width)
+        self.pairs = nonzero(combinations_with_replacement(self.loadings, 2))
+        self.inner_keys = ((), *((k,) for k in self.loadings), *self.pairs)
+        self.mixed = nonzero((k, c) for k in self.loadings for c in every)
+        self.third = nonzero((*pair, c) for pair in self.pairs for c in every)
+        self.outer_keys = (*((c,) for c in every), *self.mixed, *self.third)
+        self.maps: list[Matrix] = []
+
+    @property
+    def pair_count(self) -> float:
+        lengths = {k: np.diff(loading.indptr).astype(float) for k, loading in self.loadings.items()}
+        return sum(lengths[a] @ lengths[b] for a, b in self.pairs)
+
+    def entries(self) -> list[tuple[Array, Array, Array, Array]]:
+        """For each pair of channels, what each row adds to the upper triangle, per unit of bend."""
+        found = []
+        for a, b in self.pairs:
+            row, i, j, product = row_pairs(self.loadings[a], self.loadings[b])
+            keep = i <= j if a == b else np.ones(len(row), bool)
+            found.append(
+                (row[keep], i[keep], j[keep], (product * (1 + ((i == j) & (a != b))))[keep])
+            )
+        return found
+
+    def table(self, keys: Any, channels: list[Any]) -> dict[Any, Array]:
+        return dict(zip(keys, self.term.table(keys, channels, self.weights), strict=True))
+
+    def mixed_product(self, table: dict[Any, Array], c: int, moves: dict[int, Any]) -> Any:
+        keys = ((min(c, k), max(c, k), move) for k, move in moves.items())
+        return sum(
+            (table[a, b] * move for a, b, move in keys if (a, b) in table),
+            np.zeros(self.term.count),
+        )
+
+
+class RowEffects:
+    """Exact, from each row's third derivatives and the inverse Hessian on its own pattern."""
+
+    def __init__(self, joint: Joint, hidden: Array, rows: list[_Rows]) -> None:
+        self.joint, self.hidden, self.rows = joint, hidden, rows
+        pairs = zip(joint.parts, joint.row_weights, strict=True)
+        self.others = [
+            (p, weights) for p, weights in pairs if not any(p.term is own.term for own in rows)
+        ]
+        entries = [own.entries() for own in rows]
+        every = [entry for own in entries for entry in own]
+        self.pattern = Pattern(
+            *(np.concatenate([np.empty(0, int), *(e[k] for e in every)]) for k in (1, 2)),
+            len(hidden),
+        )
+        for own, found in zip(rows, entries, strict=True):
+            shape = (own.term.count, len(self.pattern.keys))
+            for row, i, j, product in found:
+                starts = np.searchsorted(row, np.arange(shape[0] + 1))
+                own.maps.append(sparse.csr_array((product, self.pattern.find(i, j), starts), shape))
+        self.is_quadratic = not any(
+            set(key) <= own.loadings.keys() for own in rows for key in own.third
+        )
+
+    @classmethod
+    def of(cls, joint: Objective, hidden: Array) -> "RowEffects | None":
+        if not isinstance(joint, Joint) or not all(
+            isinstance(part.term, RowTerm) or not np.isin(part.term.depends, hidden).any()
+            for part in joint.parts
+        ):
+            return None
+        pairs = zip(joint.parts, joint.row_weights, strict=True)
+        rows = [
+            _Rows(p.term, weights, hidden)
+            for p, weights in pairs
+            if np.isin(p.term.depends, hidden).any()
+        ]  # type: ignore[arg-type]
+        return (
+            cls(joint, hidden, rows) if sum(own.pair_count for own in rows) < _MOST_PAIRS else None
+        )
+
+    def offsets(self, x: Array) -> Callable[[Array], list[list[Any]]]:
+        """Each term's channels as a function of the effects."""
+        outer = x.copy()
+        outer[self.hidden] = 0
+        bases = [own.term.channels(outer, own.matrices) for own in self.rows]
+
+        def channels(u: Array) -> list[list[Any]]:
+            return [
+                [
+                    base + own.loadings[k] @ u if k in own.loadings else base
+                    for k, base in enumerate(found)
+                ]
+                for own, found in zip(self.rows, bases, strict=True)
+            ]
+
+        return channels
+
+    def given(self, x: Array) -> Callable[[Array], Inner]:
+        channels = self.offsets(x)
+        rest = self.joint.constant + sum(
+            p.term.evaluate(x, 0, weights).value for p, weights in self.others
+        )
+
+        def inner(u: Array) -> Inner:
+            value, gradient, bend = rest, np.zeros(len(u)), np.zeros(len(self.pattern.keys))
+            for own, at in zip(self.rows, channels(u), strict=True):
+                table = own.table(own.inner_keys, at)
+                value += table[()].sum()
+                for k, transposed in own.transposed.items():
+                    gradient += transposed @ table[k,]
+                for pair, spread in zip(own.pairs, own.maps, strict=True):
+                    bend -= spread.T @ table[pair]
+            return Inner(value, gradient, self.pattern, bend)
+
+        return inner
+
+    def pulls(self, x: Array, factor: Factor) -> list[list[Array]]:
+        """The derivative of the Laplace approximation in each channel of each row."""
+        inverse = 2 * factor.inverse
+        inverse[self.pattern.diagonal] /= 2
+        tables, pulls, total = [], [], np.zeros(len(self.hidden))
+        for own in self.rows:
+            table = own.table(own.outer_keys, own.term.channels(x, own.matrices))
+            found = [table[c,] for c in range(own.term.width)]
+            for pair, spread in zip(own.pairs, own.maps, strict=True):
+                keys = [
+                    (c, key)
+                    for c in range(own.term.width)
+                    if (key := tuple(sorted((*pair, c)))) in table
+                ]
+                leverage = spread @ inverse / 2 if keys else None
+                for c, key in keys:
+                    found[c] += table[key] * leverage
+            for k, transposed in own.transposed.items():
+                total += transposed @ found[k]
+            tables.append(table)
+            pulls.append(found)
+        # The mode moves with the parameters; one solve accounts for that in all of them.
+        adjoint = factor.solve(total)
+        for own, table, found in zip(self.rows, tables, pulls, strict=True):
+            moves = {k: loading @ adjoint for k, loading in own.loadings.items()}
+            for c in range(own.term.width):
+                found[c] += own.mixed_product(table, c, moves)
+        return pulls
+
+    def gradient(self, x: Array, factor: Factor, free: Array) -> Array:
+        total = np.zeros(len(x))
+        for part, weights in self.others:
+            total += part.term.evaluate(x, 1, weights).gradient
+        is_free = np.zeros(len(x), bool)
+        is_free[free] = True
+        for own, pulls in zip(self.rows, self.pulls(x, factor), strict=True):
+            for channel, position in own.term.scalars.items():
+                total[position] += pulls[channel].sum()
+            for design, matrix in zip(own.term.designs, own.matrices, strict=True):
+                if is_free[design.index].any():
+                    total[design.index] += pulls[design.channel] @ matrix
+        return total[free]
+
+    def cross(self, x: Array, directions: Array) -> Array:
+        found = np.zeros((len(self.hidden), directions.shape[1]))
+        for own in self.rows:
+            table = own.table(own.mixed, own.term.channels(x, own.matrices))
+            for column, direction in zip(found.T, directions.T, strict=True):
+                moves = dict(enumerate(own.term.channels(direction, own.matrices)))
+                for k, transposed in own.transposed.items():
+                    column += transposed @ own.mixed_product(table, k, moves)
+        return found
+
+
+class GeneralEffects:
+    """For any objective with a Hessian: the log-determinant is differenced along the moving mode."""
+
+    is_quadratic = False
+
+    def __init__(self, joint: Objective, hidden: Array, strides: Array) -> None:
+        self.joint, self.hidden, self.strides = joint, hidden, strides
+
+    def given(self, x: Array) -> Callable[[Array], Inner]:
+        def inner(u: Array) -> Inner:
+            point = x.copy()
+            point[self.hidden] = u
+            value, gradient, hessian = self.joint.evaluate(point, 2, self.hidden)
+            return Inner(value, gradient, *Pattern.of(-hessian))
+
+        return inner
+
+    def _logdet(self, x: Array) -> float:
+        at = self.given(x)(x[self.hidden])
+        factor = at.pattern.factor(at.bend)
+        return np.nan if factor is None else factor.logdet
+
+    def gradient(self, x: Array, factor: Factor, free: Array) -> Array:
+        count = len(free)
+        _, gradient, hessian = self.joint.evaluate(x, 2, np.concatenate([free, self.hidden]))
+        cross = dense(hessian[count:, :count])
+        follow = factor.solve(cross)
+        bends = np.abs(hessian.diagonal()[:count] + (cross * follow).sum(0))
+        longest = np.where(
+            np.isfinite(self.strides[free]), 1e-3, 1e-3 * np.maximum(np.abs(x[free]), 1)
+        )
+        lengths = np.minimum(3e-3 / np.sqrt(bends + 1e-300), longest)
+        found = gradient[:count] + gradient[count:] @ follow
+        for j, length in enumerate(lengths):
+            step = np.zeros(len(x))
+            step[free[j]], step[self.hidden] = length, length * follow[:, j]
+            found[j] -= slope(self._logdet, x, step, accurate=False) / length / 2
+        return found
+
+    def cross(self, x: Array, directions: Array) -> Array:
+        return (self.joint.evaluate(x, 2, np.arange(len(x))).hessian @ directions)[self.hidden]

@@ -1,0 +1,184 @@
+"""The expected (Fisher) information of a likelihood, by summing or integrating over each response.
+
+The nodes come from the density itself, so no family is treated by name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from pytensor.graph.traversal import ancestors
+
+from pointfit.numerics.types import Array, dense
+from pointfit.objective.assembly import factory_for
+from pointfit.objective.corners import find_corners
+from pointfit.objective.design import weighted_product
+from pointfit.objective.joint import Joint, Part
+from pointfit.objective.term import Term, refuse_if_too_dense
+
+if TYPE_CHECKING:
+    from pointfit.objective.problem import Problem
+
+type Node = tuple[Term, Any]  # the log density at one response for each row, and the rule's weight
+
+_MOST_COUNTS = 4000
+_KEPT_ROWS = 2_000_000
+_T = np.arange(-26, 27) / 8
+_GROWTH = np.exp(np.pi / 2 * np.sinh(_T))
+_WEIGHTS = _GROWTH * np.pi / 2 * np.cosh(_T) / 8
+
+
+class Expectation:
+    """`at` is the information along the columns of a basis, or None if it cannot be had exactly."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.joint = problem, problem.assembly.joint.likelihood()
+        refuse_if_too_dense(self.joint.size)
+        self._everything = np.arange(self.joint.size)
+        self._kept: dict[str, list[Node]] = {}
+        self._canonical: bool | None = None
+
+    def at(self, x: Array, basis: Array) -> Array | None:
+        rng = np.random.default_rng(0)
+        if self._canonical is None:
+            self._canonical = self._is_canonical(x, rng)
+        if self._canonical:
+            return -self.joint.evaluate(x, 2, self._everything, basis).hessian
+        total = np.zeros((basis.shape[1],) * 2)
+        for part, weights in zip(self.joint.parts, self.joint.row_weights, strict=True):
+            if not self._is_separable(part):
+                return None
+            found = _sum_over(iter(self._kept.get(part.name, ())), x, basis, weights)
+            if found is None:
+                found = _sum_over(self._keeping(part, self._nodes(part, x, rng)), x, basis, weights)
+            if found is None:
+                return None
+            total += found
+        return total
+
+    def _observed(self, joint: Joint, x: Array) -> Array:
+        return -dense(joint.evaluate(x, 2, self._everything).hessian)
+
+    def _is_canonical(self, x: Array, rng: np.random.Generator) -> bool:
+        """Whether the Hessian is the same for any response, as it is under a canonical link."""
+        if any(corner.kind != "wall" for corner in self.joint.corners(x)):
+            return False
+        if not all(map(self._is_separable, self.joint.parts)):
+            return False
+        at = x + rng.uniform(1e-3, 2e-3, len(x)) * np.maximum(np.abs(x), 1e-9)
+        own = self._observed(self.joint, at)
+        scale = np.sqrt(np.abs(np.outer(own.diagonal(), own.diagonal())))
+        for _ in range(1 + 200 // self.joint.units):
+            drawn = self.problem.simulate(x, rng)
+            binding = self._binding(drawn)
+            other = self._observed(self.problem.assemble(binding).joint.likelihood(), at)
+            if not np.all(np.abs(other - own) <= 1e-11 * scale):
+                return False
+        return True
+
+    def _is_separable(self, part: Part) -> bool:
+        """Whether each row is the density of one number and of no other response."""
+        graph = self.problem.graph
+        if part.name not in graph.observed:
+            return False
+        used = set(ancestors([graph.densities[part.name]]))
+        others = [own for name, own in graph.observed.items() if name != part.name]
+        pieces = sum(other.name == part.name for other in self.joint.parts)
+        single = pieces == 1 and part.term.count == self.problem.binding.responses[part.name].size
+        return single and not any(own.value in used for own in others)
+
+    def _binding(self, responses: dict[str, Array]) -> Any:
+        observed = self.problem.graph.observed
+        return self.problem.binding.with_inputs(
+            {observed[n].value: y for n, y in responses.items()}
+        )
+
+    def _density(self, name: str, response: Array) -> Term:
+        shaped = response.reshape(self.problem.binding.responses[name].shape)
+        factory = factory_for(self._binding({name: shaped}), self.problem.parameters)
+        return factory.term(self.problem.graph.densities[name])
+
+    def _keeping(self, part: Part, nodes: Iterator[Node]) -> Iterator[Node]:
+        kept = self._kept[part.name] = []
+        for node in nodes:
+            if (len(kept) + 1) * part.term.count <= _KEPT_ROWS:
+                kept.append(node)
+            yield node
+
+    def _nodes(self, part: Part, x: Array, rng: np.random.Generator) -> Iterator[Node]:
+        draws = np.sort(
+            [self.problem.simulate(x, rng)[part.name].ravel() for _ in range(15)], axis=0
+        )
+        if draws.dtype.kind != "f":
+            return self._counts(part.name, x, draws[7].astype(np.int64))
+        return self._quadrature(part, x, draws[7], draws[12] - draws[2])
+
+    def _counts(self, name: str, x: Array, middle: Array) -> Iterator[Node]:
+        if middle.max() < 20:
+            middle = np.zeros_like(middle)
+        mass = 0.0
+        for direction in (-1, 1):
+            for offset in range(direction < 0, _MOST_COUNTS):
+                term = self._density(name, middle + direction * offset)
+                chance = np.nan_to_num(np.exp(term.rows(x)))
+                mass = mass + chance
+                if chance.any():
+                    yield term, 1.0
+                if chance.max() < 1e-15 and (direction < 0 or np.min(mass) > 1 - 1e-9):
+                    break
+
+    def _quadrature(self, part: Part, x: Array, middle: Array, width: Array) -> Iterator[Node]:
+        """Double-exponential rules outwards from the middle, or from the kink if there is one."""
+        name = part.name
+
+        def kink(response: Array) -> Array | None:
+            found = [c for c in find_corners(self._density(name, response), x) if c.kind == "kink"]
+            return found[0].position.rows(x) if found else None
+
+        here, beside = kink(middle), kink(middle + width)
+        if here is not None and beside is not None:
+            middle = middle - np.nan_to_num(here * width / (beside - here), posinf=0, neginf=0)
+        for side, end in ((-1, 0.0), (1, 1.0)):
+            beyond = self._density(name, np.full_like(middle, end + side * 1e-9)).rows(x)
+            bounded = np.all(side * (end - middle) > 0) and not np.isfinite(beyond).any()
+            for growth, weight in zip(_GROWTH, _WEIGHTS, strict=True):
+                if bounded:
+                    share = 1 / (1 + growth**2)
+                    nodes = end + (middle - end) * share
+                    size = np.abs(middle - end) * 2 * growth * share**2
+                else:
+                    nodes, size = middle + side * width * growth, width
+                yield self._density(name, nodes), size * weight
+
+
+def _sum_over(nodes: Iterator[Node], x: Array, basis: Array, weights: Array | None) -> Array | None:
+    """The expected outer product of the scores, provided that the probabilities add up to one."""
+    total, mass = np.zeros((basis.shape[1],) * 2), 0.0
+    for term, size in nodes:
+        chance = np.nan_to_num(np.exp(term.rows(x)) * size, posinf=0)
+        mass = mass + chance
+        if chance.max(initial=0) > 1e-30:
+            likely = np.flatnonzero(chance > 1e-30)
+            scores = (term if len(likely) == len(chance) else term.take(likely)).jacobian(x) @ basis
+            share = chance if weights is None else chance * weights
+            total -= dense(weighted_product(scores, -share[likely], scores))
+    return total if np.all(np.abs(mass - 1) < 1e-6) and np.isfinite(total).all() else None
+
+
+def simulated_information(
+    problem: Problem, x: Array, basis: Array, draws: int, rng: np.random.Generator
+) -> Array:
+    """The information of each of `draws` simulated data sets, along the columns of `basis`."""
+    kinked = any(corner.kind == "kink" for corner in problem.objective.likelihood().corners(x))
+    found, free = [], np.flatnonzero(basis.any(1))
+    for _ in range(draws):
+        objective = problem.with_responses(problem.simulate(x, rng)).objective.likelihood()
+        if kinked:
+            scores = np.vstack(list(objective.scores(x, basis)))
+            weights = np.ones(len(scores)) if objective.weights is None else objective.weights
+            found.append(weighted_product(scores, weights, scores))
+        else:
+            found.append(-objective.evaluate(x, 2, free, basis[free]).hessian)
+    return np.array(found)

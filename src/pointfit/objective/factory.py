@@ -1,0 +1,99 @@
+"""Makes a term from a graph variable, by the fastest route that its structure allows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pointfit.algebra.build import add
+from pointfit.algebra.channels import cut
+from pointfit.algebra.expression import ONE, ZERO
+from pointfit.algebra.kernel import compile_program
+from pointfit.graph.evaluator import Evaluator
+from pointfit.graph.lowering import Lowering
+from pointfit.graph.programs import Programs
+from pointfit.graph.rows import Inner, Product
+from pointfit.graph.scalars import UnsupportedError
+from pointfit.graph.splitting import split_sum
+from pointfit.numerics.types import Array
+from pointfit.objective.composite import Composite, Total
+from pointfit.objective.design import Design, designs_for
+from pointfit.objective.general import GeneralTerm
+from pointfit.objective.rowwise import RowTerm
+from pointfit.objective.term import Term
+
+_MOST_WORK = 30_000  # operations in a row's Hessian; beyond it, matrix routines are faster
+
+
+@dataclass(frozen=True)
+class TermFactory:
+    """`offsets` places each free variable in a vector of `size`; `memo` outlives the data."""
+
+    values: Evaluator
+    offsets: Mapping[Variable, int]
+    size: int
+    memo: dict[Any, Any]
+
+    def term(self, var: Variable) -> Term:
+        """The elements of `var`, flattened."""
+        return self.rowwise(var) or self.general(var)
+
+    def general(self, var: Variable) -> GeneralTerm:
+        key = ("programs", var, frozenset(self.offsets))
+        if key not in self.memo:
+            self.memo[key] = Programs(var, self.values)
+        return GeneralTerm(var, self.memo[key], self.values, self.offsets, self.size)
+
+    def pieces(self, var: Any) -> list[tuple[Term, tuple[int, ...]]]:
+        """Terms whose rows add up to a log density, each with its shape."""
+        whole = self.rowwise(var) if var.type.ndim else None
+        if whole is None:
+            if ("split", var) not in self.memo:
+                self.memo["split", var] = split_sum(var)
+            parts = self.memo["split", var]
+            terms = [term for part in parts if (term := self.rowwise(part))]
+            if len(terms) == len(parts):
+                return list(zip(terms, map(self.values.shape, parts), strict=True))
+        return [(whole or self.general(var), self.values.shape(var))]
+
+    def rowwise(self, var: Variable, picks: tuple[int | Array, ...] | None = None) -> Term | None:
+        count = self.values.size(var) if picks is None else max(map(np.size, picks))
+        if count == 0:
+            return RowTerm(ZERO, [], {}, [], 0, self.size)
+        rows = Lowering(self.values, self.offsets, self.size, count)
+        try:
+            index = rows.every(var) if picks is None else tuple(map(rows.entry, picks))
+            formula = add(ZERO, rows.at(var, index))
+        except (UnsupportedError, RecursionError):
+            return None
+        matrices = sum(
+            1 << k for k, source in enumerate(rows.sources) if isinstance(source, Product)
+        )
+        formula, channels, work = cut(formula, matrices)
+        if work > _MOST_WORK:
+            return None
+        scalars: dict[int, int] = {}
+        designs: list[Design] = []
+        for number, channel in enumerate(channels):
+            first = rows.sources[next(iter(channel))]
+            if list(channel.values()) == [ONE] and isinstance(first, int | np.integer):
+                scalars[number] = int(first)
+            else:
+                values = compile_program(tuple(channel.values()))((), rows.columns)
+                designs += designs_for(
+                    number, dict(zip(channel, values, strict=True)), rows.sources, count
+                )
+        inner = list(map(self._inner, rows.inner))
+        size = self.size + sum(term.count for term in inner)
+        outer = RowTerm(formula, rows.columns, scalars, designs, count, size)
+        return Composite(outer, inner) if inner else outer
+
+    def _inner(self, inner: Inner) -> Term:
+        if inner.summed is None:
+            return self.term(inner.var)
+        chosen = np.ravel_multi_index(
+            np.broadcast_arrays(*inner.summed), self.values.shape(inner.var)
+        )
+        return Total(self.rowwise(inner.var, inner.summed) or self.general(inner.var).take(chosen))

@@ -1,0 +1,207 @@
+"""The plain log density of a model: the sum of its terms."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from pointfit.algebra.kernel import compile_program
+from pointfit.algebra.shape import always_impossible, is_concave
+from pointfit.numerics.types import EXACT, Array, Derivatives, Matrix, dense, summing_matrix
+from pointfit.objective.base import Objective
+from pointfit.objective.composite import row_core
+from pointfit.objective.corners import Corner, find_corners
+from pointfit.objective.rowwise import RowTerm
+from pointfit.objective.term import ALWAYS_DENSE, Term, add_up
+from pointfit.objective.threads import in_parallel
+
+_LARGEST_SMALL_HESSIAN = 600
+_CALL = 2e5  # Python's overhead for one term, in floating-point operations
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A term of the density. `units` gives each row's unit, in ascending order, for a likelihood.
+
+    A whole number there says that the rows are consecutive units from that one on.
+    """
+
+    name: str
+    term: Term
+    units: Array | int | None = None
+
+    @property
+    def is_likelihood(self) -> bool:
+        return self.units is not None
+
+    @property
+    def unit_index(self) -> Array:
+        assert self.units is not None
+        return (
+            self.units + np.arange(self.term.count) if isinstance(self.units, int) else self.units
+        )
+
+    def row_weights(self, weights: Array | None) -> Array | None:
+        if weights is None or self.units is None:
+            return None
+        if isinstance(self.units, int):
+            return weights[..., self.units : self.units + self.term.count]
+        return weights[..., self.units]
+
+    def impossible_rows(self) -> Array:
+        """Rows that the data rule out, whatever the parameters."""
+        core, ruled_out = row_core(self.term), np.zeros(self.term.count, bool)
+        if core is None:
+            return ruled_out
+        return ruled_out | compile_program((always_impossible(core.formula),))((), core.columns)[0]
+
+    def restricted(self, units: Array) -> "Part":
+        """Only the rows of these sorted units, which are numbered anew."""
+        if self.units is None:
+            return self
+        if isinstance(self.units, int):
+            first, last = np.searchsorted(units, [self.units, self.units + self.term.count])
+            rows = units[first:last] - self.units
+            run = len(rows) and rows[-1] - rows[0] + 1 == len(rows)
+            taken = self.term.take(slice(rows[0], rows[-1] + 1) if run else rows)
+            return Part(self.name, taken, int(first))
+        rows = np.flatnonzero(np.isin(self.units, units))
+        return Part(self.name, self.term.take(rows), np.searchsorted(units, self.units[rows]))
+
+
+def restrict(found: Derivatives, free: Array) -> Derivatives:
+    """Keep the `free` coordinates, and store the Hessian in the form that is fastest to factor."""
+    if found.gradient is None:
+        return found
+    whole, hessian = len(free) == found.gradient.shape[-1] and _ascending(free), found.hessian
+    if sparse.issparse(hessian):
+        hessian = hessian if whole else sparse.csr_array(hessian)[free][:, free]
+        if len(free) <= _LARGEST_SMALL_HESSIAN or 8 * hessian.nnz > len(free) ** 2:
+            hessian = hessian.toarray()
+    elif hessian is not None and not whole:
+        hessian = hessian[..., free[:, None], free]
+    return Derivatives(found.value, found.gradient if whole else found.gradient[..., free], hessian)
+
+
+def _ascending(index: Array) -> bool:
+    return bool((index[1:] > index[:-1]).all())
+
+
+def embedded(basis: Array | None, free: Array, size: int) -> Array | None:
+    if basis is None:
+        return None
+    full = np.zeros((size, basis.shape[1]))
+    full[free] = basis
+    return full
+
+
+class Joint(Objective):
+    """`constant` is the log density of the priors that are flat."""
+
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        size: int,
+        units: int,
+        weights: Array | None = None,
+        constant: float = 0.0,
+    ) -> None:
+        self.parts, self.size, self.units = list(parts), size, units
+        self.weights, self.constant = weights, constant
+        self.row_weights = [part.row_weights(weights) for part in parts]
+        self.work = sum(part.term.work + _CALL for part in parts)
+        self.batches = all(part.term.batches for part in parts)
+        self._corners: list[Corner] | None = None
+
+    @property
+    def precision(self) -> float:  # type: ignore[override]
+        return max((part.term.precision for part in self.parts), default=EXACT)
+
+    @cached_property
+    def is_concave(self) -> bool:  # type: ignore[override]
+        return all(isinstance(p.term, RowTerm) and is_concave(p.term.formula) for p in self.parts)
+
+    def evaluate(
+        self, x: Array, order: int, free: Array, basis: Array | None = None
+    ) -> Derivatives:
+        basis = embedded(basis, free, self.size)
+        pairs = zip(self.parts, self.row_weights, strict=True)
+        total = add_up([part.term.evaluate(x, order, weights, basis) for part, weights in pairs])
+        total = total._replace(value=total.value + self.constant)
+        return total if basis is not None else restrict(total, free)
+
+    def contributions(self, x: Array) -> dict[str, Array]:
+        found: dict[str, list[Array]] = {}
+        for part, weights in zip(self.parts, self.row_weights, strict=True):
+            rows = part.term.rows(x)
+            found.setdefault(part.name, []).append(
+                rows if weights is None else rows[..., weights > 0]
+            )
+        return {name: np.concatenate(rows, axis=-1) for name, rows in found.items()}
+
+    def likelihood(self, keep: Collection[str] = ()) -> "Joint":
+        parts = [part for part in self.parts if part.is_likelihood or part.name in keep]
+        if len(parts) == len(self.parts) and not self.constant:
+            return self
+        return Joint(parts, self.size, self.units, self.weights)
+
+    def reweighted(self, weights: Array | None) -> "Joint":
+        return Joint(self.parts, self.size, self.units, weights, self.constant)
+
+    def restricted(self, units: Array) -> "Joint":
+        weights = None if self.weights is None else self.weights[units]
+        parts = [part.restricted(units) for part in self.parts]
+        return Joint(parts, self.size, len(units), weights, self.constant)
+
+    @property
+    def is_rowwise(self) -> bool:
+        return all(row_core(part.term) for part in self.parts if part.is_likelihood)
+
+    def scores(self, x: Array, basis: Array) -> Iterator[Array]:
+        length = (
+            max(2**19 // min(self.size + 1, ALWAYS_DENSE), 1) if self.is_rowwise else self.units
+        )
+        likelihood = self.likelihood()
+
+        def block(first: int) -> Array:
+            units = np.arange(first, min(first + length, self.units))
+            own = likelihood.restricted(units) if length < self.units else likelihood
+            parts = [_by_unit(part, x, len(units)) for part in own.parts]
+            return sum(parts[1:], parts[0]) @ basis
+
+        return in_parallel(block, range(0, self.units, length))
+
+    def pilot(self) -> "Joint | None":
+        wanted = max(4000, 100 * self.size)
+        if self.units < 3 * wanted or not self.is_rowwise:
+            return None
+        units = np.sort(np.random.default_rng(0).choice(self.units, wanted, replace=False))
+        sample = self.restricted(units)
+        weights = np.ones(wanted) if sample.weights is None else sample.weights
+        return sample.reweighted(weights * self.units / wanted)
+
+    def corners(self, x: Array) -> list[Corner]:
+        if self._corners is None:
+            self._corners = [
+                replace(corner, name=part.name, is_likelihood=part.is_likelihood, weights=weights)
+                for part, weights in zip(self.parts, self.row_weights, strict=True)
+                for corner in find_corners(part.term, x)
+            ]
+        return self._corners
+
+    def each[T, R](self, function: Callable[[T], R], jobs: Sequence[T]) -> Iterator[R]:
+        stateless = all(isinstance(part.term, RowTerm) for part in self.parts)
+        return in_parallel(function, jobs) if stateless else map(function, jobs)
+
+    def audit(self, x: Array) -> bool:
+        return any([part.term.audit(x) for part in self.parts])
+
+
+def _by_unit(part: Part, x: Array, units: int) -> Matrix:
+    jacobian = part.term.jacobian(x)
+    if isinstance(part.units, int) and part.term.count == units:
+        return jacobian
+    summed = summing_matrix(part.unit_index, units) @ jacobian
+    return summed if part.term.size > ALWAYS_DENSE else dense(summed)

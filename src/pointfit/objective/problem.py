@@ -1,0 +1,226 @@
+"""A model with its data and the user's request: everything that a fit is a fit of."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pointfit.errors import ModelError, listing
+from pointfit.graph.binding import Binding, order_free_sum, whole_numbers
+from pointfit.graph.parameters import Parameters
+from pointfit.numerics.types import Array
+from pointfit.objective.adjusted import Quadrature
+from pointfit.objective.assembly import Assembly, assemble_joint, factory_for
+from pointfit.objective.base import Objective
+from pointfit.objective.composite import is_flat
+from pointfit.objective.jeffreys import Jeffreys
+from pointfit.objective.marginal import Marginal
+from pointfit.objective.request import Request
+from pointfit.objective.summed import Summed
+from pointfit.objective.support import formula_bounds, reach
+from pointfit.objective.term import Term
+
+
+@contextmanager
+def reading_data() -> Iterator[None]:
+    """NumPy's complaints about shapes and indices, as errors about the model's data."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except (ValueError, IndexError, AssertionError) as error:
+        raise ModelError(
+            f"The model cannot be evaluated on these data: {error}. Check that the arrays have "
+            "matching lengths and that indices are in range; with `data=`, every array that has "
+            "a row for each observation must be a pm.Data container and be replaced."
+        ) from error
+
+
+class Problem:
+    """`objective` is maximised over the vector that `parameters` describes."""
+
+    def __init__(
+        self, binding: Binding, request: Request, parameters: Parameters | None = None
+    ) -> None:
+        self.graph, self.request = binding.graph, request
+        with reading_data():
+            if parameters is None:
+                request.check(self.graph)
+                parameters = Parameters(binding)
+            self.parameters = parameters
+            self.binding = binding.with_inputs(self._held_discrete())
+            self.assembly = self.assemble(self.binding)
+            self._terms: dict[Any, Term] = {}
+            self.unintegrated = self._summed()
+            self.objective = self._integrated(self.unintegrated)
+
+    def _summed(self) -> Objective:
+        """The joint density of everything continuous."""
+        discrete = [
+            name for name in self._integrated_names if self.graph.unknowns[name].is_discrete
+        ]
+        return Summed(self, discrete) if discrete else self.assembly.joint
+
+    def _integrated(self, joint: Objective) -> Objective:
+        parameters, request = self.parameters, self.request
+        if request.jeffreys:
+            return Jeffreys(self)
+        hidden = np.sort(parameters.coordinates(self._integrated_names))
+        if not len(hidden):
+            return joint
+        rough = [c.name for c in joint.corners(parameters.start) if c.kind != "wall"]
+        if rough:
+            raise ModelError(
+                f"Laplace's method needs a smooth density, and that of `{rough[0]}` has kinks."
+            )
+        marginal = Marginal(
+            joint, hidden, self._integrated_names, parameters.start, parameters.stride
+        )
+        return (
+            marginal if request.quadrature == 1 else Quadrature(marginal, int(request.quadrature))
+        )
+
+    @property
+    def _integrated_names(self) -> list[str]:
+        return [name for name in self.graph.relevant if name in (self.request.integrate or ())]
+
+    def _held_discrete(self) -> dict[Any, Array]:
+        held = {}
+        for name in self.graph.relevant:
+            if self.graph.unknowns[name].is_discrete and name in self.request.fixed:
+                value = self.parameters.shaped(name, self.request.fixed[name], "fixed")
+                held[self.graph.unknowns[name].value] = whole_numbers(value, name)
+        return held
+
+    def assemble(self, binding: Binding) -> Assembly:
+        return assemble_joint(binding, self.parameters, self.request)
+
+    def with_responses(self, responses: Mapping[str, Array]) -> "Problem":
+        values = {self.graph.observed[name].value: array for name, array in responses.items()}
+        return Problem(self.binding.with_inputs(values), self.request, self.parameters)
+
+    def with_request(self, **changes: Any) -> "Problem":
+        return Problem(self.binding, replace(self.request, **changes), self.parameters)
+
+    def term(self, var: Any) -> Term:
+        """Any graph of the unconstrained values, flattened."""
+        if var not in self._terms:
+            with reading_data():
+                self._terms[var] = factory_for(self.binding, self.parameters).term(var)
+        return self._terms[var]
+
+    def quantity(self, name: str) -> Term:
+        """A free variable or Deterministic on its natural scale."""
+        return self.term(self.graph.natural(name))
+
+    def natural(self, x: Array) -> dict[str, Array]:
+        axes = self.parameters.axes
+        return {n: self.quantity(n).rows(x).reshape(axes[n].shape) for n in self.parameters.names}
+
+    @cached_property
+    def reported(self) -> list[str]:
+        """The variables that have an estimate: all but those that depend on a summed-out one."""
+        summed = {n for n in self.request.integrate or () if self.graph.unknowns[n].is_discrete}
+        depends = self.graph.unknowns_behind
+        names = list(self.parameters.axes)
+        return [
+            n for n in names if not summed or not summed & set(depends([self.graph.natural(n)]))
+        ]
+
+    @property
+    def nobs(self) -> float:
+        return self.assembly.nobs
+
+    @property
+    def rows(self) -> int:
+        """How many rows the data have, for `weights` and `cluster`."""
+        return self.assembly.joint.units
+
+    @property
+    def digest(self) -> str:
+        """Equal for two problems with the same observations and weights, in any order of rows."""
+        weights, total = self.assembly.joint.weights, 0.0
+        for name, values in self.binding.responses.items():
+            own = next(part for part in self.assembly.joint.parts if part.name == name)
+            by_row = own.row_weights(weights)
+            total += order_free_sum(
+                values,
+                by_row
+                if by_row is not None and len(values.reshape(-1)) % len(by_row) == 0
+                else None,
+            )
+        return f"{self.nobs:.10g}:{total:.11g}" if self.binding.responses else f"{self.nobs:.10g}"
+
+    @property
+    def undeclared(self) -> list[str]:
+        """Potentials whose role is unknown."""
+        return [n for n in self.graph.potential_sources if self.request.role(self.graph, n) is None]
+
+    @property
+    def visible(self) -> list[str]:
+        """The free variables that are maximised over, or fixed."""
+        return [n for n in self.parameters.names if n not in (self.request.integrate or ())]
+
+    def locate(self, label: str, argument: str) -> tuple[str, Array]:
+        """The variable that a name or an element's label refers to, and the flat positions."""
+        axes = self.parameters.axes
+        if label in self.reported:
+            return label, np.arange(axes[label].size)
+        for name in self.reported:
+            if (position := axes[name].find(label)) is not None:
+                return name, np.array([position])
+        own = axes.get(label.partition("[")[0])
+        known = listing(own.labels if own else self.reported, 12)
+        raise ModelError(
+            f"`{argument}` names `{label}`, which the fit does not have. It has: {known}."
+        )
+
+    def simulate(self, x: Array, rng: np.random.Generator) -> dict[str, Array]:
+        """New responses from the model at `x`, with new values of any integrated effects."""
+        graph = self.graph
+        if likelihoods := [
+            n for n in graph.potential_sources if self.request.role(graph, n) != "prior"
+        ]:
+            raise ModelError(
+                f"New data cannot be simulated, because the Potential `{likelihoods[0]}` may be part "
+                "of the likelihood and has no way to draw. Use a method that needs no simulation."
+            )
+        redrawn = frozenset(self._integrated_names) - set(self.restricted)
+        draws = graph.generative([own.rv for own in graph.observed.values()], redrawn)
+        values = self.binding.evaluator(
+            self.parameters.values(x) | dict(self.binding.inputs), rng=rng
+        )
+        found = {}
+        for (name, observed), draw in zip(self.binding.responses.items(), draws, strict=True):
+            try:
+                found[name] = np.asarray(values.value(draw), observed.dtype).reshape(observed.shape)
+            except (NotImplementedError, ValueError, TypeError) as error:
+                raise ModelError(f"New values of `{name}` cannot be simulated: {error}") from error
+        return found
+
+    def support(self, name: str, x: Array) -> tuple[Array, Array]:
+        """The lowest and highest value of each element of a free variable or Deterministic."""
+        term, own = self.quantity(name), self.graph.unknowns.get(name)
+        if own is None or own.transform is None or name not in self.parameters.spans:
+            return formula_bounds(term)
+        return reach(term, x, self.parameters.spans[name], own.transform.ndim_supp == 0)
+
+    @property
+    def restricted(self) -> list[str]:
+        """The integrated variables with no proper density: the fixed effects of a REML fit."""
+        return [name for name in self._integrated_names if name in self.improper]
+
+    @cached_property
+    def improper(self) -> list[str]:
+        """The variables whose prior is constant over an unbounded support."""
+        joint = self.assembly.joint
+        shaped = {p.name for p in joint.parts if not is_flat(p.term)} - set(self.assembly.flat)
+        candidates = [
+            n for n in self.parameters.names if n not in shaped and n not in self.request.fixed
+        ]
+        return [
+            n for n in candidates if not np.isfinite(self.support(n, self.parameters.start)).all()
+        ]

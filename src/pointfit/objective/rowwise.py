@@ -1,0 +1,266 @@
+"""The row-wise engine: exact derivatives of a sum over rows in one pass, by blocks."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pointfit.algebra.expression import Expr
+from pointfit.algebra.kernel import Key, kernel_for
+from pointfit.numerics.types import (
+    DIFFERENCED,
+    EXACT,
+    Array,
+    Derivatives,
+    Matrix,
+    dense,
+    scale_rows,
+)
+from pointfit.objective.design import Design, weighted_product
+from pointfit.objective.term import (
+    ALWAYS_DENSE,
+    Block,
+    Term,
+    assemble,
+    refuse_if_too_dense,
+    span,
+    widened,
+)
+from pointfit.objective.threads import in_parallel
+
+_BLOCK_ENTRIES = 2**20
+_ALL = slice(None)
+
+
+class RowTerm(Term):
+    """Row i is `formula(channels of i, columns of i)`, and each channel is linear in x.
+
+    A channel is one parameter (`scalars` maps it to its position) or a sum of `designs`.
+    """
+
+    takes_cheaply = True
+
+    def __init__(
+        self,
+        formula: Expr,
+        columns: Sequence[Any],
+        scalars: dict[int, int],
+        designs: Sequence[Design],
+        count: int,
+        size: int,
+    ) -> None:
+        self.formula, self.columns, self.scalars, self.designs = formula, columns, scalars, designs
+        self.count, self.size = count, size
+        self.width = len(scalars) + len({design.channel for design in designs})
+        self.kernel = kernel_for(formula, self.width)
+        self._positions = np.array(list(scalars.values()), int)
+        self.batches = size <= ALWAYS_DENSE and not any(design.is_sparse for design in designs)
+        breadth = sum(len(design.index) for design in designs if not design.is_sparse)
+        self._breadth = breadth
+        self.work = count * (breadth**2 + 100 * self.width**2)
+        # A sparse design's results are as long as it is wide, so its blocks must not be shorter.
+        widest = max((len(design.index) for design in designs if design.is_sparse), default=0)
+        length = max(min(max(_BLOCK_ENTRIES // (breadth + 1), 2048), 32768), 2 * widest)
+        pieces = -(-count // length)
+        length = -(-count // (pieces + pieces % 2 if pieces > 1 else 1)) if count else 1
+        self.blocks = [slice(at, min(at + length, count)) for at in range(0, count, length)]
+        self._fixed_hessian: tuple[Any, Matrix] | None = None
+
+    @cached_property
+    def depends(self) -> Array:  # type: ignore[override]
+        return np.unique(np.concatenate([self._positions, *(d.index for d in self.designs)]))
+
+    @property
+    def precision(self) -> float:
+        return DIFFERENCED if self.kernel.is_differenced else EXACT
+
+    def with_formula(self, formula: Expr) -> "RowTerm":
+        return RowTerm(formula, self.columns, self.scalars, self.designs, self.count, self.size)
+
+    def take(self, rows: Array | slice) -> "RowTerm":
+        count = len(range(self.count)[rows] if isinstance(rows, slice) else rows)
+        designs = [design.take(rows) for design in self.designs]
+        return RowTerm(self.formula, self._columns(rows), self.scalars, designs, count, self.size)
+
+    def _columns(self, rows: Array | slice) -> list[Any]:
+        return [column[rows] if column.ndim else column for column in self.columns]
+
+    def matrices(self, rows: slice = _ALL) -> list[Matrix]:
+        return [design.block(rows) for design in self.designs]
+
+    def channels(self, x: Array, matrices: list[Matrix]) -> list[Any]:
+        found: list[Any] = [None] * self.width
+        for channel, position in self.scalars.items():
+            found[channel] = x[position] if x.ndim == 1 else x[..., position, None]
+        for design, matrix in zip(self.designs, matrices, strict=True):
+            part = matrix @ x[design.index] if x.ndim == 1 else x[..., design.index] @ matrix.T
+            earlier = found[design.channel]
+            found[design.channel] = part if earlier is None else earlier + part
+        return found
+
+    def partials(
+        self,
+        keys: tuple[Key, ...],
+        channels: list[Any],
+        rows: slice = _ALL,
+        weights: Array | None = None,
+        table: Array | None = None,
+    ) -> tuple[Array, Array]:
+        """The weighted derivatives of each row in its channels, key by key, and their sums."""
+        batch = next((c.shape[:-1] for c in channels if np.ndim(c) > 1), ())
+        batch = batch or (() if weights is None else weights.shape[:-1])
+        if table is None:
+            table = np.empty((len(keys), *batch, len(range(self.count)[rows])))
+        columns = self._columns(rows)
+        for strong_zeros in (False, True):
+            for place, output in enumerate(
+                self.kernel.program(keys, strong_zeros)(channels, columns)
+            ):
+                table[place] = output
+            if weights is not None:
+                table *= weights
+            sums = table.sum(-1)
+            if not np.isnan(sums.sum()):
+                break
+            if weights is not None:
+                table[:, np.broadcast_to(weights == 0, table.shape[1:])] = 0
+                sums = table.sum(-1)
+            if not np.isnan(sums).any() or (keys[0] == () and not np.isfinite(sums[0]).any()):
+                break
+        return table, sums
+
+    def table(self, keys: tuple[Key, ...], channels: list[Any], weights: Array | None) -> Array:
+        """`partials` for channels that are given whole, computed block by block."""
+        if len(self.blocks) < 2 or not keys:
+            return self.partials(keys, channels, _ALL, weights)[0]
+        table = np.empty((len(keys), self.count))
+
+        def fill(rows: slice) -> None:
+            own = [channel[rows] if np.ndim(channel) else channel for channel in channels]
+            self.partials(
+                keys, own, rows, None if weights is None else weights[rows], table[:, rows]
+            )
+
+        list(in_parallel(fill, self.blocks))
+        return table
+
+    def rows(self, x: Array) -> Array:
+        def block(rows: slice) -> Array:
+            return self.partials(((),), self.channels(x, self.matrices(rows)), rows)[0][0]
+
+        values = np.empty((*x.shape[:-1], self.count))
+        for rows, part in zip(self.blocks, in_parallel(block, self.blocks), strict=True):
+            values[..., rows] = part
+        return values
+
+    def evaluate(
+        self, x: Array, order: int, weights: Array | None = None, basis: Array | None = None
+    ) -> Derivatives:
+        if (
+            order == 2
+            and basis is None
+            and x.ndim == 1
+            and self.work > 1e7
+            and self.kernel.is_quadratic
+        ):
+            if self._fixed_hessian is None or self._fixed_hessian[0] is not weights:
+                self._fixed_hessian = weights, self._evaluate(x, 2, weights, None).hessian
+            return self._evaluate(x, 1, weights, None)._replace(hessian=self._fixed_hessian[1])
+        return self._evaluate(x, order, weights, basis)
+
+    def _evaluate(
+        self, x: Array, order: int, weights: Array | None, basis: Array | None
+    ) -> Derivatives:
+        keys, batch = self.kernel.keys(order), x.shape[:-1]
+        if order == 2:
+            refuse_if_too_dense(self._breadth)
+
+        def block(rows: slice) -> list[Any]:
+            matrices = self.matrices(rows)
+            own = None if weights is None else weights[..., rows]
+            table, sums = self.partials(keys, self.channels(x, matrices), rows, own)
+            if basis is not None and order:
+                return [sums, *self._along(keys, table, matrices, basis)]
+            return [sums, *self._products(keys, table, matrices)] if order else [sums]
+
+        totals: list[Any] = []
+        for parts in in_parallel(block, self.blocks or [slice(0, 0)]):
+            totals = [a + b for a, b in zip(totals, parts, strict=True)] if totals else parts
+        sums, *products = totals
+        if basis is not None or not order:
+            return Derivatives(sums[0], *products)
+        gradient = np.zeros((*batch, self.size))
+        for channel, position in self.scalars.items():
+            gradient[..., position] = sums[1 + channel]
+        for design, part in zip(self.designs, products, strict=False):
+            gradient[..., design.index] += part
+        if order == 1:
+            return Derivatives(sums[0], gradient)
+        blocks = self._scalar_block(keys, sums)
+        for (_, a, b), values in zip(self._pairs, products[len(self.designs) :], strict=True):
+            other = self._positions[~b : ~b + 1] if b < 0 else self.designs[b].index
+            blocks.append(Block(self.designs[a].index, other, values, a != b))
+        return Derivatives(sums[0], gradient, assemble(blocks, self.size, batch))
+
+    @cached_property
+    def _pairs(self) -> list[tuple[int, int, int]]:
+        """Each product in the Hessian: its key's place, a design, and a design or ~scalar."""
+        place = {key: i for i, key in enumerate(self.kernel.keys(2))}
+        channels = [design.channel for design in self.designs]
+        partners = [
+            *enumerate(channels),
+            *((~s, channel) for s, channel in enumerate(self.scalars)),
+        ]
+        return [
+            (place[key], a, b)
+            for a, first in enumerate(channels)
+            for b, second in partners
+            if (b < 0 or b >= a) and (key := (min(first, second), max(first, second))) in place
+        ]
+
+    def _products(self, keys: tuple[Key, ...], table: Array, matrices: list[Matrix]) -> list[Any]:
+        found = [table[1 + d.channel] @ m for d, m in zip(self.designs, matrices, strict=True)]
+        for place, a, b in self._pairs if len(keys[-1]) == 2 else ():
+            if b < 0:
+                found.append((table[place] @ matrices[a])[..., None])
+            else:
+                found.append(weighted_product(matrices[a], table[place], matrices[b]))
+        return found
+
+    def _scalar_block(self, keys: tuple[Key, ...], sums: Array) -> list[Block]:
+        slot = {channel: s for s, channel in enumerate(self.scalars)}
+        values = np.zeros((*sums.shape[1:], len(slot), len(slot)))
+        for place, key in enumerate(keys):
+            if len(key) == 2 and key[0] in slot and key[1] in slot:
+                i, j = slot[key[0]], slot[key[1]]
+                values[..., i, j] = values[..., j, i] = sums[place]
+        return [Block(self._positions, self._positions, values, False)] if slot else []
+
+    def _along(
+        self, keys: tuple[Key, ...], table: Array, matrices: list[Matrix], basis: Array
+    ) -> list[Array]:
+        """Turn the designs before multiplying them, which halves the digits lost to collinearity."""
+        shape = (table.shape[-1], basis.shape[1])
+        turned = [np.broadcast_to(c.T, shape) for c in self.channels(basis.T, matrices)]
+        gradient, hessian = np.zeros(shape[1]), np.zeros((shape[1], shape[1]))
+        for key, weights in zip(keys[1:], table[1:], strict=True):
+            if len(key) == 1:
+                gradient += weights @ turned[key[0]]
+            else:
+                part = (turned[key[0]].T * weights) @ turned[key[1]]
+                hessian += part if key[0] == key[1] else part + part.T
+        return [gradient, hessian]
+
+    def jacobian(self, x: Array) -> Matrix:
+        matrices = self.matrices(slice(0, self.count))
+        table, _ = self.partials(self.kernel.keys(1), self.channels(x, matrices))
+        scalars = table[[1 + channel for channel in self.scalars]].T
+        result = widened(scalars, self._positions, self.size)
+        for design, matrix in zip(self.designs, matrices, strict=True):
+            part = scale_rows(matrix, table[1 + design.channel])
+            if isinstance(result, np.ndarray):
+                result[:, span(design.index)] += dense(part)
+            else:
+                result = result + widened(part, design.index, self.size)
+        return result

@@ -1,0 +1,42 @@
+"""Runs blocks of rows on all cores, with BLAS held to one thread meanwhile."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _cores() -> int:
+    """As many as BLAS would use, so that the user's limits on threads hold for us too."""
+    return max((library.num_threads for library in _blas().lib_controllers), default=1)
+
+
+@cache
+def _pool(process: int, cores: int) -> ThreadPoolExecutor:
+    """A pool does not survive a fork, so each process has its own."""
+    return ThreadPoolExecutor(cores, thread_name_prefix="pointfit")
+
+
+def in_parallel[T, R](function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """The results in order, so that sums do not depend on the number of cores."""
+    nested = threading.current_thread() is not threading.main_thread()
+    if len(items) < 2 or nested or _cores() < 2:
+        yield from map(function, items)
+        return
+
+    def run(item: T) -> R:
+        with np.errstate(all="ignore"):
+            return function(item)
+
+    pool = _pool(os.getpid(), _cores())
+    with _blas().limit(limits=1):
+        yield from pool.map(run, items)

@@ -1,0 +1,1 @@
+"""Tables, ArviZ objects, plots and files."""
