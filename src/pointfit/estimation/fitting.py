@@ -13,19 +13,19 @@ from pointfit.estimation.datasets import Readings, bounds
 from pointfit.estimation.findings import describe, explain, status_of
 from pointfit.estimation.hierarchy import reject_unintegrated_effects
 from pointfit.estimation.information import past_kinks
+from pointfit.estimation.posing import pose
 from pointfit.estimation.preparation import build_face, prepare
 from pointfit.estimation.progress import progress
 from pointfit.estimation.result import Description, Fit, Mode
 from pointfit.estimation.search import Search, search
 from pointfit.estimation.solution import Solution
 from pointfit.estimation.verdict import Failure, certify
-from pointfit.graph.binding import bind
 from pointfit.graph.covariates import covariates
 from pointfit.graph.labels import as_dataset
 from pointfit.graph.parameters import by_name
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Face
-from pointfit.objective.problem import Problem, reading_data
+from pointfit.objective.problem import Problem
 from pointfit.objective.request import Request, names_in
 
 type Seed = int | np.random.Generator | None
@@ -120,16 +120,6 @@ def refit(problem: Problem, near: Array, anchor: Array) -> Fit:
     if isinstance(found, Failure):
         raise explain(problem, found)
     return conclude(problem, face, Search([found], [], anchor))
-
-
-def pose(
-    model: pm.Model | None, request: Request, data: Mapping[str, Any], transformed: bool = True
-) -> Problem:
-    if model is not None and not isinstance(model, pm.Model):
-        raise ModelError(f"A pymc.Model is needed, not a {type(model).__name__}.")
-    with reading_data():
-        binding = bind(pm.modelcontext(model), data, transformed)
-    return Problem(binding, request)
 
 
 def conclude(problem: Problem, face: Face, found: Search) -> Fit:

@@ -9,7 +9,7 @@ import pymc as pm
 import xarray as xr
 
 from pointfit.errors import ModelError, listing
-from pointfit.estimation.fitting import pose
+from pointfit.estimation.posing import pose
 from pointfit.estimation.progress import quietly
 from pointfit.graph.covariates import reject_unusable
 from pointfit.graph.labels import as_dataset

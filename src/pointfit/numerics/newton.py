@@ -118,7 +118,9 @@ def _advance(
         if gain < 0.25 * promised:
             radius = length / 2
         elif gain > 0.7 * promised:
-            radius = np.inf if length < radius / 2 else 3 * length
+            radius = (
+                np.inf if length < radius / 2 else (10 if gain > 0.98 * promised else 3) * length
+            )
     else:
         radius *= 4
     return z + step, at if at.hessian is not None else surface(z + step, 2), radius
@@ -187,18 +189,17 @@ def is_quadratic(surface: Surface, summit: Summit, direction: Array | None = Non
     step = length * (here.whiten(signs) if direction is None else direction)
     if np.any(np.abs(step) > surface.stride):
         return False
-    if direction is None and here.plain:
+    if direction is None and here.plain and not summit.noise:
         there = surface(z + step, 1)
         if not np.isfinite(there.value):
             return False
         miss = there.gradient - here.at.hessian @ step
         return bool(miss @ here.solve(miss) < (0.2 * length) ** 2)
     basis = here.whiten(np.eye(len(z))) if direction is None else direction[:, None]
-    expected = -length * (signs if direction is None else np.ones(1))
-    for side in (1, -1):
-        there = surface(z + side * step, 1, basis)
-        if not np.isfinite(there.value):
-            return False
-        if not np.abs(there.gradient - side * expected).max() < 0.25 * length:
-            return False
-    return True
+    ahead, behind = surface(z + step, 1, basis), surface(z - step, 1, basis)
+    if not np.isfinite(ahead.value + behind.value):
+        return False
+    expected = length * (signs if direction is None else 1.0)
+    lopsided = np.abs(behind.gradient + ahead.gradient).max() / 2
+    miss = np.abs((behind.gradient - ahead.gradient) / 2 - expected).max()
+    return bool(miss < 0.25 * length and lopsided < length * (1.0 if summit.noise else 0.25))
