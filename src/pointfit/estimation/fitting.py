@@ -124,15 +124,8 @@ def refit(problem: Problem, near: Array, anchor: Array) -> Fit:
 
 def conclude(problem: Problem, face: Face, found: Search) -> Fit:
     """The fit at the best maximum, or the reason why there is none."""
-    stuck = [failure for failure in found.failures if failure.culprit is None]
     if not found.maxima:
         raise explain(problem, found.failures[0])
-    if (
-        stuck
-        and (highest := max(stuck, key=lambda f: f.value)).value > found.maxima[0].value + 1e-3
-    ):
-        if not any(failure.culprit for failure in found.failures):
-            raise explain(problem, highest)
     solutions = [
         Solution.observed(problem, face, maximum, found.anchor) for maximum in found.maxima
     ]

@@ -8,6 +8,7 @@ from pointfit.numerics.types import Array
 from pointfit.objective.face import Face
 
 _MOST_SINGLE_MOVES = 12
+_WIDEST_UNITS = 70  # on a log scale; a scale that wants more is collapsing
 
 
 def moves_for(face: Face, spans: Sequence[Array], logarithmic: bool) -> list[Array]:
@@ -74,43 +75,17 @@ def rescale(face: Face, z: Array, spans: Sequence[Array]) -> Array:
 
 
 def _along(face: Face, z: Array, value: float, move: Array) -> tuple[Array, float]:
-    origin, step, direction = z[move[0]], 1.0, 0.0
+    origin, step, direction = (z, value), 1.0, 0.0
     while step >= 1:
         for side in (direction,) if direction else (1.0, -1.0):
             moved = z.copy()
             moved[move] += side * step
             # Small gains lead on to a plateau, so they do not count.
-            if (
-                abs(moved[move[0]] - origin) < 45
-                and value + 0.5 < (there := face(moved, 0).value) < np.inf
-            ):
+            if value + 0.5 < (there := face(moved, 0).value) < np.inf:
                 z, value, direction, step = moved, there, side, min(2 * step, 4.0)
                 break
         else:
             step /= 2
+        if abs(z - origin[0]).max() > _WIDEST_UNITS:
+            return origin
     return z, value
-
-
-def scatter(
-    start: Array, best: Array, width: Array, stride: Array, rng: np.random.Generator
-) -> Iterator[Array]:
-    """An endless variety of starts. `width` is the spread that one observation would leave."""
-    logarithmic = np.isfinite(stride)
-    yield np.where(logarithmic, start, 2 * start - best)
-    turn = 0
-    while True:
-        noise, kind = rng.standard_normal(len(start)), turn % 6
-        if kind in (0, 2, 4):
-            moved = best + noise * width * {0: 1.0, 2: 3.0, 4: 8.0}[kind]
-        elif kind == 1:
-            moved = np.where(start == 0, noise * np.abs(best), start * np.exp(noise))
-        elif kind == 3:
-            moved = np.where(start == 0, best, start) * np.exp(
-                2.5 * noise * (rng.random(len(start)) < 0.6)
-            )
-        else:
-            moved = np.where(rng.random(len(start)) < 0.5, best, start) * (1 + 0.3 * noise)
-        yield np.where(
-            logarithmic, (best if kind % 2 == 0 else start) + noise * (1 + kind / 4), moved
-        )
-        turn += 1

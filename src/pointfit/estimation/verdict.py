@@ -25,8 +25,12 @@ class Maximum:
     exact_fit: bool = False
 
     @property
+    def is_degenerate(self) -> bool:
+        return bool(self.geometry.limits or self.geometry.ridges)
+
+    @property
     def is_regular(self) -> bool:
-        return not (self.contacts or self.geometry.limits or self.geometry.ridges)
+        return not (self.contacts or self.is_degenerate)
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,18 @@ class Evaluator:
 
     def _broadcast(self, inputs: list[Variable]) -> tuple[int, ...]:
         shapes = {self.shape(var) for var in inputs}
-        return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        if len(shapes) == 1:
+            return shapes.pop()
+        shape = np.broadcast_shapes(*shapes)
+        for var in inputs:
+            self.require_broadcast(var, shape)
+        return shape
+
+    def require_broadcast(self, var: Variable, shape: tuple[int, ...]) -> None:
+        """As in PyTensor, only an axis that was declared with length one may be stretched."""
+        axes = zip(self.shape(var)[::-1], var.type.shape[::-1], shape[::-1], strict=False)
+        if any(own != wanted and (own, declared) != (1, 1) for own, declared, wanted in axes):
+            raise ValueError(f"shape {self.shape(var)} does not match {shape}")
 
 
 def _symbolic_shape(var: Any) -> Any:

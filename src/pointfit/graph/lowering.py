@@ -141,8 +141,11 @@ class Lowering(RowSpace):
         if isinstance(op, CheckParameterValue):
             tests = [self._holds(test, var, index) for test in node.inputs[1:]]
             return where(_all(tests), self.at(first, index), IMPOSSIBLE)
-        if isinstance(op, basic.Alloc | basic.ScalarFromTensor | basic.TensorFromScalar):
+        if isinstance(op, basic.Alloc):
+            self.values.require_broadcast(first, self.values.shape(var))
             return self.broadcast(first, index)
+        if isinstance(op, basic.ScalarFromTensor | basic.TensorFromScalar):
+            return self.at(first, ())
         if isinstance(op, CheckAndRaise) and not any(map(self.values.varies, node.inputs[1:])):
             return self.at(first, index)
         if isinstance(op, _MOVES) and not any(map(self.values.varies, node.inputs[1:])):

@@ -12,6 +12,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from pymc.data import MinibatchOp
 from pymc.distributions.distribution import PartialObservedRV, support_point
 from pymc.distributions.transforms import Ordered
 from pymc.initial_point import make_initial_point_expression
@@ -24,11 +25,13 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
 from pytensor.graph.replace import clone_replace, graph_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.basic import Alloc
 from pytensor.tensor.random.type import RandomType
 from pytensor.xtensor.type import XTensorType
 
 from pointfit.errors import ModelError
+from pointfit.graph.evaluator import through
 
 
 @contextmanager
@@ -94,6 +97,27 @@ def _plain(graphs: Sequence[Any]) -> list[Any]:
     return list(rewrite_graph(copies, include=("lower_xtensor",)))
 
 
+def _all_rows(var: Any) -> Any:
+    """The graph with all the data in place of any minibatch."""
+    changed: dict[Any, Any] = {}
+    for node in toposort([var]):
+        if isinstance(node.op, MinibatchOp):
+            changed.update(zip(node.outputs, node.inputs, strict=True))
+        elif not changed.keys().isdisjoint(node.inputs):
+            remade = node.op.make_node(*(changed.get(source, source) for source in node.inputs))
+            changed.update(zip(node.outputs, remade.outputs, strict=True))
+    return changed.get(var, var)
+
+
+def _any_length(density: Any, value: Any) -> Any:
+    """Drop PyMC's broadcast to the declared size, so that the data alone set the number of rows."""
+    if density.owner and isinstance(density.owner.op, Alloc):
+        inner = density.owner.inputs[0]
+        if inner.type.ndim == density.type.ndim and value in ancestors([inner]):
+            return inner
+    return density
+
+
 class ModelGraph:
     """Everything about a model that does not depend on the values of its data."""
 
@@ -137,10 +161,10 @@ class ModelGraph:
 
     def _observation(self, model: pm.Model, rv: Any) -> Declared:
         whole = rv.owner.inputs[0] if isinstance(rv.owner.op, MinibatchRandomVariable) else rv
+        whole, data = _all_rows(whole), _all_rows(_plain([model.rvs_to_values[rv]])[0])
         joined = self._deterministics.get(rv.name.removesuffix("_observed"))
-        imputed = joined is not None and joined.owner.inputs[1:2] == [rv]
-        present = joined.owner.inputs[2:] if imputed else None
-        data = _plain([model.rvs_to_values[rv]])[0]
+        join = None if joined is None else through(joined).owner
+        present = join.inputs[2:] if join and join.inputs[1:2] == [rv] else None
         return Declared(rv.name, whole, whole.type(rv.name), data=data, present=present)
 
     def _densities(self) -> dict[str, Any]:
@@ -155,7 +179,8 @@ class ModelGraph:
             raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
         potentials = self.in_values(list(self.potential_sources.values()))
         names = [*self.random, *self.potential_sources]
-        return dict(zip(names, [*_plain(terms), *potentials], strict=True))
+        found = dict(zip(names, [*_plain(terms), *potentials], strict=True))
+        return found | {n: _any_length(found[n], own.value) for n, own in self.observed.items()}
 
     def in_values(self, graphs: Sequence[Any], values: dict[Any, Any] | None = None) -> list[Any]:
         """The graphs as functions of the unconstrained values instead of the random variables."""
@@ -256,14 +281,9 @@ class ModelGraph:
     @cached_property
     def deterministics(self) -> list[str]:
         """Those that are functions of the relevant parameters and the data alone."""
-        relevant = set(self.relevant)
-        blockers = [own.rv for own in self.random.values()] + list(self._aliases)
-        usable = []
-        for name, var in self._deterministics.items():
-            stray = rvs_in_graph(var) - set(ancestors(blockers))
-            if relevant.issuperset(self.unknowns_behind([var])) and not stray:
-                usable.append(name)
-        return usable
+        behind = {name: self.unknowns_behind([var]) for name, var in self._deterministics.items()}
+        known = [name for name in behind if set(self.relevant).issuperset(behind[name])]
+        return [name for name in known if not rvs_in_graph(self.natural(name))]
 
 
 def _signature(model: pm.Model) -> list[Any]:

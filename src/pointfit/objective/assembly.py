@@ -176,11 +176,14 @@ def _observations(
     first: int,
     weights: Array | None,
 ) -> float:
-    """One for each element of the density; but a single series counts by its length."""
+    """One for each element of the density; but one continuous series counts by its length."""
     own, (length, _, divisible) = binding.graph.observed.get(name), layout
     weight = length if weights is None else weights[first : first + length].sum()
     if not divisible:
-        return 0.0 if own is None else float(binding.inputs[own.value].size * weight)
+        return float(
+            weight
+            * (0 if own is None else 1 if own.is_discrete else binding.inputs[own.value].size)
+        )
     if own is None or own.present:
         row_weights = last.row_weights(weights)
         return float(last.term.count if row_weights is None else row_weights.sum())

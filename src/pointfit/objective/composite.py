@@ -107,5 +107,7 @@ def is_flat(term: Term) -> bool:
     """Whether the rows are constant wherever they are finite."""
     core = row_core(term)
     if core is None:
-        return not len(term.depends)
+        with np.errstate(all="ignore"):
+            rows = term.rows(np.random.default_rng(0).uniform(-1, 1, (3, term.size)))
+        return bool(np.isfinite(rows).all() and np.all(rows == rows[0]))
     return all(core.kernel.derivative((channel,)) is ZERO for channel in range(core.width))
