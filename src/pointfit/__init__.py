@@ -15,7 +15,10 @@ from pointfit.inference.posterior import PosteriorComparison, compare_posterior
 from pointfit.inference.profile import Profile, profile
 from pointfit.inference.selection import compare, log_evidence
 from pointfit.inference.specification import information_test
+from pointfit.report.comparisons import plot_forest, plot_path
 from pointfit.report.export import to_arviz
+from pointfit.report.plots import plot_approximation, plot_bootstrap, plot_contour, plot_profile
+from pointfit.report.storage import load, save
 from pointfit.report.summary import summary
 
 __version__ = version("pointfit")
@@ -40,10 +43,18 @@ __all__ = [
     "fit",
     "information_test",
     "likelihood",
+    "load",
     "log_evidence",
     "lr_test",
+    "plot_approximation",
+    "plot_bootstrap",
+    "plot_contour",
+    "plot_forest",
+    "plot_path",
+    "plot_profile",
     "predict",
     "profile",
+    "save",
     "score_test",
     "summary",
     "to_arviz",

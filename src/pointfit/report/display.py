@@ -2,6 +2,7 @@
 
 import html
 import textwrap
+from typing import Any
 
 import pandas as pd
 
@@ -11,6 +12,7 @@ from pointfit.inference.posterior import PosteriorComparison
 from pointfit.report.summary import default_names, summary
 
 _MOST_ROWS = 60
+_SHORT = 20  # a longer Deterministic, usually one value a row, would bury the parameters
 _COMPARED = [
     "estimate",
     "posterior_mean",
@@ -22,13 +24,20 @@ _COMPARED = [
     "posterior_upper",
     "verdict",
 ]
+_FORMAT: dict[str, Any] = {
+    "max_rows": _MOST_ROWS,
+    "float_format": "{:.5g}".format,
+    "formatters": dict.fromkeys(["z", "shift", "ratio"], "{:z.2f}".format) | {"p": "{:.3g}".format},
+}
 
 
 def _header(fit: Fit) -> dict[str, str]:
     about = fit.description
     modelled = listing(about.modelled)
     given = f"conditional, of {modelled} given {listing(about.conditioned_on)}"
-    priors = [f"used for {listing(about.priors_used)}"] if about.priors_used else []
+    used = [name for name in about.priors_used if name != "Jeffreys" or name in fit.estimate]
+    priors = [f"used for {listing(used)}"] if used else []
+    priors += ["Jeffreys penalty"] if len(used) < len(about.priors_used) else []
     priors += [f"dropped for {listing(about.priors_dropped)}"] if about.priors_dropped else []
     lines = {
         "Objective": "MLE (maximum likelihood)"
@@ -38,46 +47,50 @@ def _header(fit: Fit) -> dict[str, str]:
         "Priors": "; ".join(priors) or "all flat",
         "Fixed": listing(about.fixed),
         "Integrated": about.integrated and f"{listing(about.integrated)}, by {about.method}",
-        "Fit": f"n = {fit.nobs:.10g}, df = {fit.df:g}, log-likelihood = {fit.loglik:.3f}, "
+        "Fit": f"n = {fit.nobs:.10g}, df = {fit.df:g}, log-likelihood = {fit.loglik:z.3f}, "
         f"AIC = {fit.aic:.2f}, BIC = {fit.bic:.2f}",
         "Verdict": fit.status,
     }
     return {key: str(line) for key, line in lines.items() if line}
 
 
-def _rows(fit: Fit) -> pd.DataFrame:
-    names = default_names(fit, effects=False)
-    return summary(fit, var_names=names) if names else pd.DataFrame()
-
-
-def _number(value: float) -> str:
-    return f"{value:.5g}"
+def _body(fit: Fit) -> tuple[pd.DataFrame, list[str]]:
+    """The table, and a note of anything that it leaves out."""
+    names = default_names(fit, effects=False, largest=_SHORT)
+    rest = [str(name) for name in fit.estimate if name not in names]
+    note = f"Not shown: {listing(rest)}. See pf.summary(fit, var_names=...)."
+    return summary(fit, var_names=names), [note] if rest else []
 
 
 def _text_table(rows: pd.DataFrame) -> str:
-    return rows.to_string(
-        max_rows=_MOST_ROWS,
-        float_format=_number,
-        formatters={"z": "{:.2f}".format, "p": "{:.3g}".format},
-    )
+    with pd.option_context("display.max_colwidth", None):
+        return rows.to_string(**_FORMAT)
 
 
 def _html_table(rows: pd.DataFrame) -> str:
-    return rows.to_html(max_rows=_MOST_ROWS, float_format=_number, escape=True)
+    return rows.to_html(escape=True, **_FORMAT)
 
 
 def _paragraphs(texts: list[str]) -> str:
     return "".join(f"<p>{html.escape(text)}</p>" for text in texts)
 
 
+def _literal(body: str) -> str:
+    """Keeps a notebook from typesetting what lies between two dollar signs."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
 @as_text.register
 def _fit_text(fit: Fit) -> str:
     header = [f"{key + ':':<12}{line}" for key, line in _header(fit).items()]
     findings = [
-        textwrap.fill(str(f), 100, initial_indent="  - ", subsequent_indent="    ")
+        textwrap.fill(
+            str(f), 100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False
+        )
         for f in fit.findings
     ]
-    return "\n".join([*header, *findings, "", _text_table(_rows(fit))])
+    rows, notes = _body(fit)
+    return "\n".join([*header, *findings, "", _text_table(rows), *notes])
 
 
 @as_html.register
@@ -85,7 +98,8 @@ def _fit_html(fit: Fit) -> str:
     cell = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
     header = "".join(cell.format(key, html.escape(line)) for key, line in _header(fit).items())
     findings = _paragraphs(list(map(str, fit.findings)))
-    return f'<div class="tex2jax_ignore mathjax_ignore"><table>{header}</table>{findings}{_html_table(_rows(fit))}</div>'
+    rows, notes = _body(fit)
+    return _literal(f"<table>{header}</table>{findings}{_html_table(rows)}{_paragraphs(notes)}")
 
 
 @as_text.register
@@ -95,5 +109,5 @@ def _comparison_text(comparison: PosteriorComparison) -> str:
 
 @as_html.register
 def _comparison_html(comparison: PosteriorComparison) -> str:
-    body = _html_table(comparison.table[_COMPARED]) + _paragraphs(comparison.verdict.splitlines())
-    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+    verdict = _paragraphs(comparison.verdict.splitlines())
+    return _literal(_html_table(comparison.table[_COMPARED]) + verdict)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pointfit.errors import ModelError, listing
@@ -13,19 +14,22 @@ from pointfit.inference.covariance import chosen
 from pointfit.inference.profile import Profile
 from pointfit.inference.quantities import resolve
 from pointfit.inference.uncertainty import Uncertainty, table, wald_interval
+from pointfit.numerics.types import Array
 from pointfit.objective.request import names_in
 
-_SMALL = 100
+
+def require_fit(fit: Any, caller: str) -> None:
+    if not isinstance(fit, Fit):
+        raise ModelError(f"{caller} needs the result of pf.fit, not a {type(fit).__name__}.")
 
 
-def default_names(fit: Fit, effects: bool = True) -> list[str]:
+def default_names(fit: Fit, effects: bool = True, largest: int = 100) -> list[str]:
     """The free variables, and the Deterministics that are small."""
     own, integrated = fit.description.parameters, fit.description.integrated
-    names = [str(name) for name in fit.estimate]
     return [
-        n
-        for n in names
-        if n in own or (effects if n in integrated else fit.estimate[n].size <= _SMALL)
+        name
+        for name in map(str, fit.estimate)
+        if name in own or (effects if name in integrated else fit.estimate[name].size <= largest)
     ]
 
 
@@ -50,40 +54,45 @@ def summary(
     var_names : list of str, optional
         Names or labels. By default, the free variables and Deterministics of up to 100 values.
     """
-    if not isinstance(fit, Fit):
-        raise ModelError(f"pf.summary needs the result of pf.fit, not a {type(fit).__name__}.")
+    require_fit(fit, "pf.summary")
     names = default_names(fit) if var_names is None else list(names_in(var_names))
+    if not names:
+        nothing = np.empty(0)
+        return table([], nothing, nothing, (nothing, nothing), (nothing, nothing))
     if using is None:
-        return pd.concat(
-            [_own_rows(fit, name, 0.95 if ci_prob is None else ci_prob) for name in names]
-        )
+        return pd.concat([_wald_rows(fit, n, 0.95 if ci_prob is None else ci_prob) for n in names])
     using = chosen(fit, using)
     with progress("Summary", True):
-        profiled = isinstance(using, Profile) and var_names is None
-        quantities = (
-            using.quantities if profiled else resolve(fit.solution("A summary"), names, "var_names")
-        )  # type: ignore[attr-defined]
+        if isinstance(using, Profile) and var_names is None:
+            quantities = using.quantities
+        else:
+            quantities = resolve(fit.solution("A summary"), names, "var_names")
         found = using.tabulate(quantities, ci_prob)
     if isinstance(using, Bootstrap) and set(using.counts) - {fit.status}:
         found.columns.name = f"refits: {using.tally}"
     return found
 
 
-def _own_rows(fit: Fit, label: str, ci_prob: float) -> pd.DataFrame:
-    """From the fit's own Datasets, so that a fit loaded without its model has them too."""
+def recorded(fit: Fit, label: str) -> tuple[list[str], Array, Array, tuple[Array, Array]]:
+    """The labels, estimates, errors and supports of a variable or one of its elements.
+
+    They come from the fit's own Datasets, so a fit that was loaded without its model has them too.
+    """
     for name in [label] if label in fit.estimate else fit.estimate:
         axes = Axes.of_array(fit.estimate[name])
         position = None if name == label else axes.find(label)
         if name == label or position is not None:
-            estimate, se, *bounds = (
-                own[name].values.ravel()
+            rows = slice(None) if position is None else slice(position, position + 1)
+            estimate, se, low, high = (
+                own[name].values.ravel()[rows]
                 for own in (fit.estimate, fit.se, fit.lower_bound, fit.upper_bound)
             )
-            support = bounds[0], bounds[1]
-            rows = table(
-                axes.labels, estimate, se, wald_interval(estimate, se, support, ci_prob), support
-            )
-            return rows if position is None else rows.iloc[[position]]
-    raise ModelError(
-        f"`var_names` names `{label}`, which the fit does not have. It has: {listing(fit.estimate, 12)}."
-    )
+            return axes.labels[rows], estimate, se, (low, high)
+    owner = fit.estimate.get(label.partition("[")[0])
+    known = listing(fit.estimate if owner is None else Axes.of_array(owner).labels, 12)
+    raise ModelError(f"`var_names` names `{label}`, which the fit does not have. It has: {known}.")
+
+
+def _wald_rows(fit: Fit, label: str, ci_prob: float) -> pd.DataFrame:
+    labels, estimate, se, support = recorded(fit, label)
+    return table(labels, estimate, se, wald_interval(estimate, se, support, ci_prob), support)

@@ -1,0 +1,183 @@
+"""Joins a saved fit to a model again, once that model is shown to be the one that was fitted."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from scipy import sparse
+
+from pointfit.errors import FitError, ModelError, listing
+from pointfit.estimation.fitting import refit
+from pointfit.estimation.posing import pose
+from pointfit.estimation.result import Fit
+from pointfit.estimation.solution import Solution
+from pointfit.graph.binding import as_numbers
+from pointfit.graph.labels import Axes, as_dataset
+from pointfit.objective.problem import Problem
+from pointfit.objective.request import Request
+
+OWN_DATA = "fit_data"
+_STATE, _WEIGHTS = "fit_state", "fit_weights"
+_ROLES = ("modelled", "parameters", "priors_used", "priors_dropped")
+
+
+def tuples_in(record: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has only lists."""
+    return {key: tuple(own) if isinstance(own, list) else own for key, own in record.items()}
+
+
+def snapshot(solution: Solution) -> dict[str, xr.Dataset]:
+    """The groups from which `revive` can pose the same problem, and know it for the same."""
+    problem, weights = solution.problem, solution.problem.request.weights
+    # Priors or covariates that happen to agree at the maximum will not agree beside it too.
+    aside = solution.spread.draw(np.random.default_rng(0), 1)[0]
+    probes = np.array([solution.maximum.x, solution.maximum.x + aside])
+    partitioned = getattr(problem, "is_partitioned", False)  # its binding is only a sample
+    given = {} if partitioned else _own_data(problem)
+    request = {f.name: getattr(problem.request, f.name) for f in fields(Request)}
+    facts = {
+        "request": request | {"weights": "by name" if isinstance(weights, Mapping) else None},
+        "layout": _layout(problem),
+        "given": list(given),
+        "partitioned": partitioned,
+    }
+    arrays = {
+        "points": (("probe", "coordinate"), probes),
+        "anchor": ("coordinate", solution.anchor),
+        "heights": ("probe", [problem.objective.value(x) for x in probes]),
+    }
+    text = json.dumps(facts, default=lambda value: np.asarray(value).tolist())
+    groups = {_STATE: xr.Dataset(arrays, attrs={"facts": text})}
+    if weights is not None and not partitioned:
+        named = weights if isinstance(weights, Mapping) else {"weights": weights}
+        groups[_WEIGHTS] = _bare({n: as_numbers(own, "`weights`") for n, own in named.items()})
+    if in_memory := {name: own for name, own in given.items() if isinstance(own, np.ndarray)}:
+        groups[OWN_DATA] = _bare(in_memory)
+    return groups
+
+
+def _bare(arrays: Mapping[str, Any]) -> xr.Dataset:
+    dims = {n: [f"{n}_dim_{i}" for i in range(np.ndim(own))] for n, own in arrays.items()}
+    return xr.Dataset({name: (dims[name], own) for name, own in arrays.items()})
+
+
+def _layout(problem: Problem) -> dict[str, int]:
+    return {name: len(span) for name, span in problem.parameters.spans.items()}
+
+
+def _own_data(problem: Problem) -> dict[str, Any]:
+    """The fit's data, wherever the model's own are others."""
+    graph, binding = problem.graph, problem.binding
+    pairs = {
+        name: (binding.inputs[var], var.get_value(borrow=True))
+        for name, var in graph.containers.items()
+        if var in binding.inputs
+    }
+    values = binding.evaluator()
+    pairs |= {
+        n: (own, values.value(graph.observed[n].data)) for n, own in binding.responses.items()
+    }
+    return {name: ours for name, (ours, theirs) in pairs.items() if not _equal(ours, theirs)}
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if sparse.issparse(a) or sparse.issparse(b):
+        return bool(a.shape == b.shape and not (a != b).sum())
+    return a is b or np.array_equal(a, b, equal_nan=True)
+
+
+def revive(saved: Fit, model: pm.Model, data: Mapping[str, Any], weights: Any) -> Fit:
+    """The saved numbers, with the state that certifying the saved point gives."""
+    state = saved.stored[_STATE]
+    facts = json.loads(state.attrs["facts"])
+    if not isinstance(model, pm.Model):
+        raise ModelError(f"`model` must be a pymc.Model, not a {type(model).__name__}.")
+    data = {str(n): own.values for n, own in saved.stored.get(OWN_DATA, {}).items()} | dict(data)
+    request = _request(facts["request"], saved.stored.get(_WEIGHTS))
+    try:
+        problem = pose(
+            model, request if weights is None else replace(request, weights=weights), data
+        )
+        _require_same_objective(saved, problem, facts["layout"], state)
+        try:
+            found = refit(problem, state["points"].values[0], state["anchor"].values)
+        except FitError as error:
+            raise ModelError("The saved estimate is not a maximum of this model.") from error
+        _require_same_answer(saved, found)
+    except ModelError as error:
+        remedy = "Give the model and data that were fitted, or load without the model."
+        if facts["partitioned"]:
+            remedy = "The fit was made on Dask data: pass the same `data=` and any `weights=`."
+        elif lacking := [name for name in facts["given"] if name not in data]:
+            remedy = (
+                f"The fit had its own {listing(lacking)}, which is not in the file: pass `data=`."
+            )
+        raise ModelError(
+            f"The model or data differ from the saved fit's. {error} {remedy}"
+        ) from error
+    return replace(
+        saved,
+        estimate=_overlaid(found.estimate, saved.estimate),
+        se=_overlaid(found.se, saved.se),
+        lower_bound=found.lower_bound,
+        upper_bound=found.upper_bound,
+        state=found.state,
+        stored={},
+    )
+
+
+def _request(record: Mapping[str, Any], weights: xr.Dataset | None) -> Request:
+    arrays = {name: own.values for name, own in ({} if weights is None else weights).items()}
+    given = arrays if arrays and record["weights"] else arrays.get("weights")
+    return replace(Request(**tuples_in(record)), weights=given)
+
+
+def _require_same_objective(
+    saved: Fit, problem: Problem, layout: Mapping[str, int], state: xr.Dataset
+) -> None:
+    if list(layout.items()) != list(_layout(problem).items()):
+        theirs, ours = (
+            listing((f"{name} ({size})" for name, size in own.items()), 12)
+            for own in (_layout(problem), layout)
+        )
+        raise ModelError(f"Its free variables and their sizes are {theirs}, not {ours}.")
+    if problem.digest != saved.description.data_digest:
+        raise ModelError(f"The observations of {listing(saved.description.modelled)} are others.")
+    tolerance = max(1e-10, 100 * problem.objective.precision)
+    for x, known in zip(state["points"].values, state["heights"].values, strict=True):
+        height = problem.objective.value(x)
+        if not np.isclose(height, known, tolerance, 1e-7, equal_nan=True):
+            raise ModelError(
+                f"Its objective is {height:.12g} at a point where the saved one was {known:.12g}, "
+                "so a prior, a covariate or a formula has changed."
+            )
+
+
+def _require_same_answer(saved: Fit, found: Fit) -> None:
+    for role in _ROLES:
+        theirs, ours = (getattr(fit.description, role) for fit in (found, saved))
+        if theirs != ours:
+            raise ModelError(f"Its {role} are ({listing(theirs)}), not ({listing(ours)}).")
+    if found.status != saved.status:
+        raise ModelError(f'Its maximum is "{found.status}", not "{saved.status}".')
+    for name, estimate in saved.estimate.items():
+        if name not in found.estimate:
+            raise ModelError(f"It has no `{name}`.")
+        ours, theirs = Axes.of_array(estimate), Axes.of_array(found.estimate[name])
+        if ours.dims != theirs.dims or ours.labels != theirs.labels:
+            raise ModelError(f"It labels `{name}` as {listing(theirs.labels, 3)}.")
+        se = saved.se[name].values
+        rounding = 1e-9 * np.abs(estimate.values) + 1e-12
+        moved = np.abs(found.estimate[name].values - estimate.values) > 0.01 * se + rounding
+        if (moved | (np.abs(found.se[name].values - se) > 0.05 * se + rounding)).any():
+            raise ModelError(f"It gives `{name}` another estimate or standard error.")
+
+
+def _overlaid(fresh: xr.Dataset, saved: xr.Dataset) -> xr.Dataset:
+    """The saved values under the model's labels; what the file left out is computed as usual."""
+    axes = {str(name): Axes.of_array(fresh[name]) for name in saved}
+    return fresh.assign(as_dataset(axes, {name: saved[name].values for name in axes}).data_vars)
