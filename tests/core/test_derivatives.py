@@ -26,7 +26,7 @@ def agrees(fit, loglik, rtol=2e-4):
     zero = np.zeros(len(point))
     assert fit.status == "regular"
     assert fit.loglik == pytest.approx(standardised(zero), abs=1e-6)
-    covariance = np.linalg.inv(-approx_hess3(zero, standardised, 1e-3))
+    covariance = np.linalg.inv(-approx_hess3(zero, standardised, 3e-3))
     assert_allclose(
         covariance @ np.ravel(approx_fprime(zero, standardised, 1e-4, centered=True)), 0, atol=1e-4
     )

@@ -83,16 +83,21 @@ def prepare(problem: Problem, initvals: Mapping[str, Any]) -> tuple[Face, Array]
     face = build_face(
         problem, parameters.place(problem.binding, parameters.start, initvals, "initvals")
     )
-    z, spans = face.origin[face.free], list(parameters.spans.values())
+    with problem.at_hand() as objective:
+        return face, _feasible_start(problem, face.on(objective))
+
+
+def _feasible_start(problem: Problem, face: Face) -> Array:
+    z, spans = face.origin[face.free], list(problem.parameters.spans.values())
     if np.isfinite(face(z, 0).value):
-        return face, z
+        return z
     reject_unusable(problem.binding, infinite=True)
     _reject_if_impossible(problem, face, z, whatever_the_parameters=True)
     if (pilot := face.objective.pilot()) is not None:
         z = find_feasible(face.on(pilot), z, spans)
     z = find_feasible(face, z, spans)
     _reject_if_impossible(problem, face, z)
-    return face, z
+    return z
 
 
 def _reject_if_impossible(

@@ -9,7 +9,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pointfit.objective.face import on_evaluation
+from pointfit.objective.face import on_evaluation, on_pass
 
 PATIENCE = 2.0  # seconds
 
@@ -39,11 +39,19 @@ def progress(title: str, show: bool, total: int | None = None) -> Iterator[Calla
         if bar is not None:
             bar.update(bar.task_ids[0], completed=done)
 
-    token = on_evaluation.set(lambda: advance(total is None))
+    from_disk = False
+
+    def count_pass() -> None:
+        nonlocal from_disk, done
+        done, from_disk = done if from_disk or total else 0, True
+        advance(total is None)
+
+    tokens = on_evaluation.set(lambda: advance(not (total or from_disk))), on_pass.set(count_pass)
     try:
         with quietly():
             yield advance
     finally:
-        on_evaluation.reset(token)
+        on_evaluation.reset(tokens[0])
+        on_pass.reset(tokens[1])
         if bar is not None:
             bar.stop()

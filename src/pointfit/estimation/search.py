@@ -12,6 +12,7 @@ from pointfit.estimation.scouts import Scouts
 from pointfit.estimation.starts import rescale
 from pointfit.estimation.verdict import Failure, Maximum, certify, local_ascent
 from pointfit.numerics.types import Array
+from pointfit.objective.base import Objective
 from pointfit.objective.face import Face
 
 
@@ -34,6 +35,7 @@ def search(
     rough = face if pilot is None else face.on(pilot)
     z = rescale(rough, z, spans)
     anchor = face.point(z)
+    rough.objective.audit(anchor)
     z = scan_jumps(rough, z)
     # find_MAP's methods all assume a smooth surface.
     z = z if has_kinks(rough, anchor) else climb(rough, z)
@@ -48,14 +50,19 @@ def search(
     return Search(scouts.ranked(), scouts.failures, anchor)
 
 
+def _approach(face: Face, sample: Objective, z: Array, otherwise: Array) -> Array:
+    """Climb on a sample of the rows, as far as the sample can be trusted."""
+    # Stopping early keeps a level that is separated in the sample alone from running away.
+    tolerance = 0.02 * face.objective.units / sample.units
+    edge, summit, _ = local_ascent(face.on(sample), z, tolerance, 60)
+    x = edge.lift(summit.z)
+    return otherwise if x is None else x
+
+
 def _explore(face: Face, scouts: Scouts, z: Array, starts: int | None) -> list[Array]:
     """The best few points of the subsample, led by the one that the user's start reaches."""
     rough = scouts.face
-    # Stopping early keeps a level that is separated in the subsample alone from running away.
-    tolerance = 0.02 * face.objective.units / rough.objective.units
-    edge, summit, _ = local_ascent(rough, z, tolerance, 60)
-    first = edge.lift(summit.z)
-    origins = [scouts.anchor if first is None else first]
+    origins = [_approach(face, rough.objective, z, scouts.anchor)]
     if scouts.usual_count() if starts is None else starts > 1:
         scouts.add(own := certify(rough, origins[0][face.free], scouts.anchor, 60))
         scouts.run(starts)
@@ -67,6 +74,8 @@ def _finish_on_all_rows(face: Face, origins: list[Array], pilot: Scouts) -> Scou
     anchor = pilot.anchor
     scouts = Scouts(face, anchor, pilot.spans, pilot.rng)
     for x in origins:
+        if (larger := face.objective.rehearsal()) is not None:
+            x = _approach(face, larger, x[face.free], x)
         scouts.add(certify(face, scan_jumps(face, x[face.free], nearby=True), anchor))
     if not scouts.maxima:
         scouts.add(found := certify(face, anchor[face.free], anchor))

@@ -90,7 +90,7 @@ def _smooth(face: Face, summit: Summit) -> Surface:
 
 def _examine(face: Face, summit: Summit, x: Array, anchor: Array) -> Maximum | None:
     here = summit.curvature
-    if here is None or summit.noise > 0.5 or not (summit.converged or here.decrement < 1e-5):
+    if here is None or summit.noise > 0.5 or not (summit.converged or here.decrement < 1e-4):
         return None
     if summit.converged and is_quadratic(_smooth(face, summit), summit):
         return Maximum(x, summit.value, face, summit)

@@ -119,7 +119,8 @@ class Walker:
             x, drop, first = self._visit(x + (offset - done) * direction, not brief)
             done = offset
             if not drop <= self.fall:
-                real = brief or offset < 3 or not self.logarithmic[j] or self._is_real(x, drop)
+                certain = brief or not self.logarithmic[j] or (offset < 3 and np.isfinite(drop))
+                real = certain or self._is_real(x, drop)
                 return _Side(not real, curved, points)
             if drop <= self.flat:
                 curved |= first > 1e-3 and (self.logarithmic[j] or offset <= 4 * self.unit[j])
@@ -160,9 +161,16 @@ class Walker:
         found.witnesses += [point for _, points in kept.values() for point in points]
         found.limits = int(np.count_nonzero(sides))
         if found.limits:
-            found.escape = self.direction(moves)
+            found.escape = self._cleaned(self.direction(moves))
             found.unforced = self._unforced(found.escape)
         return found
+
+    def _cleaned(self, escape: Array) -> Array:
+        """Without the slight drift of coordinates that in fact settle down."""
+        free = self.regular.free
+        drift = np.abs(escape[free]) * np.sqrt(np.abs(self._hessian.diagonal()[self._regular_at]))
+        escape[free[drift < 0.01]] = 0
+        return self.face.push(self.x, escape[self.face.free])
 
     def _cone(self, sides: Array, closed: list[int]) -> Array:
         """The way the search was heading, in the coordinates that are not on a ridge."""

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,9 @@ from pointfit.graph.structure import ModelGraph, read_model
 from pointfit.numerics.types import Array
 
 _LARGEST_COPY = 2**24  # bytes; a larger array is watched by its checksum instead
+
+# Where the rows at hand lie in the whole data, if they are only a part of it.
+row_numbers: ContextVar[Array | None] = ContextVar("row_numbers", default=None)
 
 
 def checksum(values: Any) -> int:
@@ -62,9 +66,12 @@ def as_numbers(values: Any, what: str) -> Any:
     return array
 
 
-def first_rows(bad: Array, offset: int = 0) -> str:
-    rows = np.flatnonzero(np.reshape(bad, (len(bad) if np.ndim(bad) else 1, -1)).any(1))
-    return f"row{'s' * (len(rows) > 1)} {listing(rows + offset, 5)}"
+def first_rows(bad: Array) -> str:
+    flags = np.reshape(bad, (len(bad) if np.ndim(bad) else 1, -1)).any(1)
+    rows, numbers = np.flatnonzero(flags), row_numbers.get()
+    if numbers is not None and len(flags) <= len(numbers):
+        rows = np.unique(numbers[rows])
+    return f"row{'s' * (len(rows) > 1)} {listing(rows, 5)}"
 
 
 def whole_numbers(values: Array, name: str) -> Array:

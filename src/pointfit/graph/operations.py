@@ -1,7 +1,7 @@
 """Runs one PyTensor node with NumPy, in double precision and without compiling anything."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,10 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.basic import AllocEmpty, Join, MakeVector
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import SpecifyShape
+from scipy import linalg
 
 from pointfit.graph.scalars import numpy_function
 
@@ -80,6 +82,8 @@ def runner(node: Apply) -> Runner:
         return lambda *parts: [np.array(parts)]
     if isinstance(op, AllocEmpty):
         return lambda *shape: [widen(np.zeros(shape, op.dtype))]
+    if isinstance(op, Blockwise) and isinstance(op.core_op, SolveTriangular):
+        return lambda matrix, right: [_solve_triangular(op.core_op, matrix, right)]
     if isinstance(getattr(op, "core_op", op), Scan | OpFromGraph):
         return _compiled(op, tuple(var.type for var in node.inputs))
 
@@ -91,6 +95,21 @@ def runner(node: Apply) -> Runner:
         return [cell[0] for cell in storage]
 
     return perform
+
+
+def _solve_triangular(op: Any, matrix: Any, right: Any) -> Any:
+    """Right-hand sides that share a matrix are solved in one call, not in a Python loop."""
+    solve = partial(
+        linalg.solve_triangular, lower=op.lower, unit_diagonal=op.unit_diagonal, check_finite=False
+    )
+    if not (np.all(np.diagonal(matrix, 0, -2, -1)) or op.unit_diagonal):
+        matrix = np.full(matrix.shape, np.nan)
+    size = matrix.shape[-1]
+    if matrix.size > size**2:
+        return solve(matrix, right[..., None])[..., 0] if op.b_ndim == 1 else solve(matrix, right)
+    moved = np.moveaxis(right, -op.b_ndim, 0)
+    solved = solve(matrix.reshape(size, size), moved.reshape(size, -1))
+    return np.moveaxis(solved.reshape(moved.shape), 0, -op.b_ndim)
 
 
 @lru_cache(maxsize=128)

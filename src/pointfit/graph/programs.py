@@ -11,8 +11,9 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.basic import MergeOptimizer
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.scan.op import Scan
 
@@ -81,9 +82,8 @@ class Programs:
         self._inputs = [self._stand_ins[source] for source in self.parameters + self.data]
         self._unknowns = self._inputs[: len(self.parameters)]
         self._weights = pt.dvector()
-        self._directions = [source.type() for source in self._unknowns]
         self.loops = _loops([self._rows])
-        self._built: dict[str, Program | None] = {}
+        self._built: dict[tuple[str, tuple[int, ...]], Program | None] = {}
 
     def _detach(self, var: Variable, values: Evaluator) -> Variable:
         """A copy of the graph whose inputs are the parameters and whatever is free of them."""
@@ -119,33 +119,53 @@ class Programs:
                 copies.update(zip(node.outputs, made.outputs, strict=True))
         return copy(var)
 
-    def get(self, kind: str) -> Program | None:
-        """`rows`; `gradient` of their weighted sum; its `bend` along a direction; or their `slope`."""
-        if kind not in self._built:
+    @staticmethod
+    def bulk(var: Variable, values: Evaluator) -> int:
+        """The size of the largest array along the way that depends on the parameters."""
+        arrays = (
+            v for v in ancestors([var]) if isinstance(v.type, pt.TensorType) and values.varies(v)
+        )
+        return max(map(values.size, arrays), default=0)
+
+    def get(self, kind: str, moving: tuple[int, ...] = ()) -> Program | None:
+        """`rows`; the `gradient` of their weighted sum; its `bend`; or the rows' `slope`.
+
+        The last two are along a batch of directions in the `moving` parameters, and the bend is
+        given for those parameters alone.
+        """
+        if (kind, moving) not in self._built:
             with building():
                 try:
-                    extras, outputs = self._graph(kind)
+                    extras, outputs = self._graph(kind, moving)
                 except Exception:  # an Op may refuse to differentiate in any way it likes
                     if kind == "rows":
                         raise
-                    self._built[kind] = None
+                    self._built[kind, moving] = None
                 else:
-                    self._built[kind] = self._link([*self._inputs, *extras], outputs)
-        return self._built[kind]
+                    self._built[kind, moving] = self._link([*self._inputs, *extras], outputs)
+        return self._built[kind, moving]
 
-    def _graph(self, kind: str) -> tuple[list[Any], list[Any]]:
+    def _graph(self, kind: str, moving: tuple[int, ...]) -> tuple[list[Any], list[Any]]:
         if kind == "rows":
             return [], [self._rows]
+        unknowns = [self._unknowns[i] for i in moving]
         weighted = (self._weights * self._rows).sum()
-        gradient: Any = pytensor.grad(weighted, self._unknowns, disconnected_inputs="ignore")
+        gradient: Any = pytensor.grad(weighted, unknowns, disconnected_inputs="ignore")
         if kind == "gradient":
             return [self._weights], [self._rows, *gradient]
-        along = sum((g * d).sum() for g, d in zip(gradient, self._directions, strict=True))
-        wrt = self._unknowns if kind == "bend" else [self._weights]
+        batches = {
+            v.type(): pt.tensor(dtype=v.dtype, shape=(None, *v.type.shape)) for v in unknowns
+        }
+        along = sum((g * d).sum() for g, d in zip(gradient, batches, strict=True))
+        wrt = unknowns if kind == "bend" else [self._weights]
         second: Any = pytensor.grad(along, wrt, disconnected_inputs="ignore")
         if _loops(second):
             raise NotImplementedError("differences of the gradient compile and run faster")
-        return [self._weights, *self._directions], second
+        # Adding zero times the batch gives it a leading axis even where nothing bends.
+        zero = 0 * sum(direction.sum() for direction in batches)
+        return [self._weights, *batches.values()], vectorize_graph(
+            [s + zero for s in second], batches
+        )
 
     @staticmethod
     def _link(inputs: list[Variable], outputs: list[Variable]) -> Program:

@@ -29,7 +29,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "Mul": lambda *factors: reduce(np.multiply, factors),
     "Second": lambda a, b: np.broadcast_to(b, np.broadcast_shapes(np.shape(a), np.shape(b))),
     "Identity": lambda a: a,
-    "Clip": np.clip,
+    "Clip": lambda a, low, high: np.where(a < low, low, np.where(a > high, high, a)),
     "Softplus": special.softplus,
     "Log1mexp": special.log1mexp,
     "TriGamma": lambda a: special.polygamma(1, a),

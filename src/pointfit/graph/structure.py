@@ -1,7 +1,7 @@
 """What a PyMC model declares, as graphs of its parameters and data. The model is never changed."""
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +14,7 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.data import MinibatchOp
 from pymc.distributions.distribution import PartialObservedRV, support_point
+from pymc.distributions.shape_utils import change_dist_size
 from pymc.distributions.transforms import Ordered
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.basic import transformed_conditional_logp
@@ -97,16 +98,22 @@ def _plain(graphs: Sequence[Any]) -> list[Any]:
     return list(rewrite_graph(copies, include=("lower_xtensor",)))
 
 
-def _all_rows(var: Any) -> Any:
-    """The graph with all the data in place of any minibatch."""
+def _remade(graphs: list[Any], swap: Callable[[Any, Any], Any]) -> list[Any]:
+    """Rebuild graphs in order, letting `swap(old, new)` replace each variable."""
     changed: dict[Any, Any] = {}
-    for node in toposort([var]):
-        if isinstance(node.op, MinibatchOp):
-            changed.update(zip(node.outputs, node.inputs, strict=True))
-        elif not changed.keys().isdisjoint(node.inputs):
-            remade = node.op.make_node(*(changed.get(source, source) for source in node.inputs))
-            changed.update(zip(node.outputs, remade.outputs, strict=True))
-    return changed.get(var, var)
+    for node in toposort(graphs):
+        outputs = node.outputs
+        if not changed.keys().isdisjoint(node.inputs):
+            outputs = node.op.make_node(*(changed.get(var, var) for var in node.inputs)).outputs
+        for old, new in zip(node.outputs, outputs, strict=True):
+            if (swapped := swap(old, new)) is not old:
+                changed[old] = swapped
+    return [changed.get(var, var) for var in graphs]
+
+
+def _all_rows(old: Any, new: Any) -> Any:
+    """All the data in place of a minibatch."""
+    return old.owner.inputs[old.index] if isinstance(old.owner.op, MinibatchOp) else new
 
 
 def _any_length(density: Any, value: Any) -> Any:
@@ -161,7 +168,7 @@ class ModelGraph:
 
     def _observation(self, model: pm.Model, rv: Any) -> Declared:
         whole = rv.owner.inputs[0] if isinstance(rv.owner.op, MinibatchRandomVariable) else rv
-        whole, data = _all_rows(whole), _all_rows(_plain([model.rvs_to_values[rv]])[0])
+        whole, data = _remade([whole, *_plain([model.rvs_to_values[rv]])], _all_rows)
         joined = self._deterministics.get(rv.name.removesuffix("_observed"))
         join = None if joined is None else through(joined).owner
         present = join.inputs[2:] if join and join.inputs[1:2] == [rv] else None
@@ -243,13 +250,21 @@ class ModelGraph:
                 )
         return graph
 
-    def generative(self, sources: Sequence[Any], redrawn: frozenset[str]) -> list[Any]:
-        """The graphs with each free variable at its value, unless it is to be `redrawn`."""
-        key = ("generative", *sources, redrawn)
-        if key not in self.memo:
+    def generative(self, redrawn: frozenset[str]) -> list[Any]:
+        """Draws of the observed variables, with each free one at its value unless `redrawn`."""
+        if ("generative", redrawn) not in self.memo:
             held = {own.rv: own.value for name, own in self.unknowns.items() if name not in redrawn}
-            self.memo[key] = self.in_values(sources, held)
-        return self.memo[key]
+            with building():
+                sized = _remade([own.rv for own in self.observed.values()], self._resized)
+            self.memo["generative", redrawn] = self.in_values(sized, held)
+        return self.memo["generative", redrawn]
+
+    def _resized(self, old: Any, new: Any) -> Any:
+        """An observed variable with the size of its data, which may not be the declared one."""
+        own = next((own for own in self.observed.values() if own.rv is old), None)
+        if own is None or own.present or isinstance(old.type, XTensorType):
+            return new
+        return change_dist_size(new, tuple(own.value.shape)[: old.ndim - old.owner.op.ndim_supp])
 
     @cached_property
     def starts(self) -> dict[str, Any]:

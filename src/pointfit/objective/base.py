@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Objective(ABC):
     precision: float
     work: float  # rough cost of one Hessian, in floating-point operations
     is_concave = False
+    batches = False  # whether `evaluate` takes several points at once
 
     @property
     def costly(self) -> bool:
@@ -71,6 +72,22 @@ class Objective(ABC):
 
     def pilot(self) -> "Objective | None":
         """A much cheaper objective with nearly the same maximum, if there is one."""
+        return None
+
+    def rehearsal(self) -> "Objective | None":
+        """A sample larger than the pilot, on which to get close before reading all the rows."""
+        return None
+
+    def score_sums(
+        self, x: Array, basis: Array, cluster: Any
+    ) -> "tuple[Array, Array, float, list[Array]] | None":
+        """The sums behind a sandwich, if they are better formed where the rows are."""
+        return None
+
+    def resampler(
+        self, cluster: Any
+    ) -> "tuple[Callable[[int, np.random.Generator], Array], float] | None":
+        """If weights cannot be held by row: what draws stand-ins for them, and from how many cases."""
         return None
 
     def corners(self, x: Array) -> "list[Corner]":

@@ -9,8 +9,8 @@ from scipy import sparse
 
 from pointfit.algebra.expression import ZERO
 from pointfit.numerics.cholesky import Factor, Pattern, row_pairs
-from pointfit.numerics.differences import slope
-from pointfit.numerics.types import Array, Matrix, dense
+from pointfit.numerics.differences import Differencer, slopes
+from pointfit.numerics.types import Array, Matrix, dense, summing_matrix
 from pointfit.objective.base import Objective
 from pointfit.objective.joint import Joint
 from pointfit.objective.rowwise import RowTerm
@@ -248,6 +248,7 @@ class GeneralEffects:
 
     def __init__(self, joint: Objective, hidden: Array, strides: Array) -> None:
         self.joint, self.hidden, self.strides = joint, hidden, strides
+        self._differencer = Differencer()
 
     def given(self, x: Array) -> Callable[[Array], Inner]:
         def inner(u: Array) -> Inner:
@@ -263,22 +264,23 @@ class GeneralEffects:
         factor = at.pattern.factor(at.bend)
         return np.nan if factor is None else factor.logdet
 
+    def _steps(self, x: Array, directions: Array) -> Array:
+        """Lengths along the columns over which the joint density hardly bends."""
+        return self._differencer.lengths(self.joint.value, x, directions) / 4
+
     def gradient(self, x: Array, factor: Factor, free: Array) -> Array:
-        count = len(free)
-        _, gradient, hessian = self.joint.evaluate(x, 2, np.concatenate([free, self.hidden]))
-        cross = dense(hessian[count:, :count])
-        follow = factor.solve(cross)
-        bends = np.abs(hessian.diagonal()[:count] + (cross * follow).sum(0))
-        longest = np.where(
-            np.isfinite(self.strides[free]), 1e-3, 1e-3 * np.maximum(np.abs(x[free]), 1)
-        )
-        lengths = np.minimum(3e-3 / np.sqrt(bends + 1e-300), longest)
-        found = gradient[:count] + gradient[count:] @ follow
-        for j, length in enumerate(lengths):
-            step = np.zeros(len(x))
-            step[free[j]], step[self.hidden] = length, length * follow[:, j]
-            found[j] -= slope(self._logdet, x, step, accurate=False) / length / 2
-        return found
+        axes = dense(summing_matrix(free, len(x)))
+        gradient = self.joint.evaluate(x, 1, np.concatenate([free, self.hidden])).gradient
+        axes[self.hidden] = factor.solve(self.cross(x, axes))
+        found = gradient[: len(free)] + gradient[len(free) :] @ axes[self.hidden]
+        lengths = np.minimum(self._steps(x, axes), 1e-3 * self.strides[free])
+        return found - slopes(self._logdet, x, axes * lengths, accurate=False) / lengths / 2
 
     def cross(self, x: Array, directions: Array) -> Array:
-        return (self.joint.evaluate(x, 2, np.arange(len(x))).hessian @ directions)[self.hidden]
+        def gradient(point: Array) -> Array:
+            return self.joint.evaluate(point, 1, self.hidden).gradient
+
+        if not directions.shape[1]:
+            return np.zeros((len(self.hidden), 0))
+        lengths = self._steps(x, directions) / 30
+        return slopes(gradient, x, directions * lengths, accurate=False) / lengths

@@ -13,6 +13,7 @@ from pointfit.objective.joint import embedded, restrict
 from pointfit.objective.term import Term, add_up
 
 on_evaluation: ContextVar[Callable[[], None]] = ContextVar("on_evaluation", default=lambda: None)
+on_pass: ContextVar[Callable[[], None]] = ContextVar("on_pass", default=lambda: None)  # of a disk
 
 
 class Constraint(NamedTuple):

@@ -20,7 +20,7 @@ from pointfit.graph.splitting import split_sum
 from pointfit.numerics.types import Array
 from pointfit.objective.composite import Composite, Total
 from pointfit.objective.design import Design, designs_for
-from pointfit.objective.general import GeneralTerm
+from pointfit.objective.general import GeneralTerm, right_order
 from pointfit.objective.rowwise import RowTerm
 from pointfit.objective.term import Term
 
@@ -88,7 +88,21 @@ class TermFactory:
         inner = list(map(self._inner, rows.inner))
         size = self.size + sum(term.count for term in inner)
         outer = RowTerm(formula, rows.columns, scalars, designs, count, size)
-        return Composite(outer, inner) if inner else outer
+        if not inner:
+            return outer
+        composite = Composite(outer, inner)
+        exact = not any(isinstance(term, GeneralTerm) for term in inner)
+        return composite if exact or self._is_smooth(composite) else None
+
+    def _is_smooth(self, composite: Composite) -> bool:
+        """A smooth density may be made of parts that are not, such as eigenvectors."""
+        x = np.zeros(self.size)
+        for var, offset in self.offsets.items():
+            x[offset : offset + self.values.size(var)] = np.ravel(self.values.value(var))
+        x += np.random.default_rng(0).uniform(0.01, 0.02, self.size) * np.maximum(np.abs(x), 1e-3)
+        sample = composite.take(slice(0, composite.count, 1 + composite.count // 200))
+        with np.errstate(all="ignore"):
+            return right_order(sample, x, 2) == 2
 
     def _inner(self, inner: Inner) -> Term:
         if inner.summed is None:

@@ -8,10 +8,20 @@ from pytensor.graph.basic import Variable
 
 from pointfit.graph.evaluator import Evaluator
 from pointfit.graph.programs import Programs
-from pointfit.numerics.differences import Differencer, slope, slopes
+from pointfit.numerics.differences import Differencer, fitted_lengths, slope, slopes
 from pointfit.numerics.special import strong_product
-from pointfit.numerics.types import DIFFERENCED, EXACT, Array, Derivatives, Matrix
+from pointfit.numerics.types import (
+    DIFFERENCED,
+    EXACT,
+    Array,
+    Derivatives,
+    Matrix,
+    dense,
+    summing_matrix,
+)
 from pointfit.objective.term import Block, Term, assemble, refuse_if_too_dense, widened
+
+_BATCH_ENTRIES = 2**21
 
 
 class GeneralTerm(Term):
@@ -30,52 +40,68 @@ class GeneralTerm(Term):
         self._shapes = [values.shape(source) for source in programs.parameters]
         spans = [offsets[v] + np.arange(values.size(v)) for v in programs.parameters]
         self.depends = np.concatenate([np.empty(0, int), *spans])
-        self._ends = np.cumsum([0, *map(len, spans)])
+        ends = np.cumsum([0, *map(len, spans)])
+        self._spans, self._all = list(map(slice, ends, ends[1:])), tuple(range(len(spans)))
         self._trusted = 1 if programs.loops else 2  # the highest order of exact derivative to use
         self._differencer = Differencer(accurate=not programs.loops)
-        data_size = sum(np.size(array) for array in self._data)
-        self.work = 4 * len(self.depends) * (1e6 + 300 * (self.count + data_size))
+        self._bulk = max(1, programs.bulk(var, values))
+        self.work = 2e7 + len(self.depends) * self._bulk * (1e5 if programs.loops else 1e3)
 
     @property
     def precision(self) -> float:
         return EXACT if self._trusted == 2 else DIFFERENCED
 
-    def _unpack(self, local: Array) -> list[Array]:
-        ends = self._ends
-        return [local[ends[i] : ends[i + 1]].reshape(s) for i, s in enumerate(self._shapes)]
+    def _unpack(self, local: Array, which: tuple[int, ...]) -> list[Array]:
+        batch = local.shape[:-1]
+        return [local[..., self._spans[i]].reshape((*batch, *self._shapes[i])) for i in which]
 
-    def _run(self, kind: str, local: Array, *extras: Any) -> list[Array] | None:
-        program = self.programs.get(kind)
-        if program is None:
-            return None
+    def _run(self, kind: str, moving: tuple[int, ...], local: Array, *extras: Any) -> Any:
+        program = self.programs.get(kind, moving)
         try:
-            return [np.ravel(part) for part in program(*self._unpack(local), *self._data, *extras)]
+            return program and program(*self._unpack(local, self._all), *self._data, *extras)
         except np.linalg.LinAlgError:
             return None
 
     def _rows(self, local: Array) -> Array:
-        found = self._run("rows", local)
+        found = self._run("rows", (), local)
         return np.full(self.count, np.nan) if found is None else found[0]
 
     def _value(self, local: Array, weights: Array) -> float:
         return float(strong_product(weights, self._rows(local)).sum())
 
-    def _gradient(self, local: Array, weights: Array) -> Derivatives:
-        found = self._run("gradient", local, weights) if self._trusted else None
+    def _moving(self, directions: Array | None) -> tuple[int, ...]:
+        """The parameters that the directions move. Leaving out the rest can save most of the work."""
+        return tuple(i for i in self._all if directions is None or directions[self._spans[i]].any())
+
+    def _scattered(self, parts: list[Array], moving: tuple[int, ...], *batch: int) -> Array:
+        found = np.zeros((*batch, len(self.depends)))
+        for i, part in zip(moving, parts, strict=True):
+            found[..., self._spans[i]] = np.reshape(part, (*batch, -1))
+        return found
+
+    def _gradient(self, local: Array, weights: Array, moving: tuple[int, ...]) -> Derivatives:
+        found = self._run("gradient", moving, local, weights) if self._trusted and moving else None
         if found is None:
-            return Derivatives(self._value(local, weights), np.full(len(local), np.nan))
+            return Derivatives(
+                self._value(local, weights), np.full(len(local), np.nan if moving else 0)
+            )
         value = float(strong_product(weights, found[0]).sum())
-        return Derivatives(value, np.concatenate([np.empty(0), *found[1:]]))
+        return Derivatives(value, self._scattered(found[1:], moving))
 
     def _push(self, kind: str, local: Array, weights: Array, directions: Array) -> Array | None:
         """The exact `bend` or `slope` along each direction, if there is one and it is finite."""
-        columns = []
-        for direction in directions.T if self._trusted == 2 else ():
-            found = self._run(kind, local, weights, *self._unpack(direction))
+        moving, columns = self._moving(directions), []
+        if self._trusted < 2 or not moving:
+            return None
+        batches = -(-directions.shape[1] * self._bulk // _BATCH_ENTRIES)
+        for batch in np.array_split(directions.T, min(batches, directions.shape[1])):
+            found = self._run(kind, moving, local, weights, *self._unpack(batch, moving))
             if found is None or not all(np.isfinite(part).all() for part in found):
                 return None
-            columns.append(np.concatenate(found))
-        return np.column_stack(columns) if columns else None
+            columns.append(
+                found[0] if kind == "slope" else self._scattered(found, moving, len(batch))
+            )
+        return np.vstack(columns).T
 
     def rows(self, x: Array) -> Array:
         points = x[..., self.depends].reshape(int(np.prod(x.shape[:-1])), -1)
@@ -84,27 +110,47 @@ class GeneralTerm(Term):
     def evaluate(
         self, x: Array, order: int, weights: Array | None = None, basis: Array | None = None
     ) -> Derivatives:
-        local, own = x[self.depends], np.ones(self.count) if weights is None else weights
         if order == 0:
-            return Derivatives(self._value(local, own))
+            own = np.ones(self.count) if weights is None else weights
+            return Derivatives(self._value(x[self.depends], own))
         if basis is None:
-            where, size, directions = self.depends, self.size, None
-        else:
-            where, size = np.flatnonzero(basis[self.depends].any(0)), basis.shape[1]
-            directions = basis[np.ix_(self.depends, where)]
-        value, part, bend = self._local(local, own, order, directions)
+            return self._placed(x, order, weights, None, self.depends, self.size)
+        where = np.flatnonzero(basis[self.depends].any(0))
+        found = self._placed(
+            x, order, weights, basis[np.ix_(self.depends, where)], where, basis.shape[1]
+        )
+        return found if order == 1 else found._replace(hessian=dense(found.hessian))
+
+    def within(self, x: Array, order: int, weights: Array | None, free: Array) -> Derivatives:
+        wanted = np.isin(self.depends, free)
+        if wanted.all() or not order:
+            return self.evaluate(x, order, weights)
+        refuse_if_too_dense(len(wanted) if order == 2 else 0)
+        directions = dense(summing_matrix(np.flatnonzero(wanted), len(wanted)))
+        return self._placed(x, order, weights, directions, self.depends[wanted], self.size)
+
+    def _placed(
+        self,
+        x: Array,
+        order: int,
+        weights: Array | None,
+        directions: Array | None,
+        where: Array,
+        size: int,
+    ) -> Derivatives:
+        """Derivatives along the directions, which are the coordinates `where` among `size`."""
+        own = np.ones(self.count) if weights is None else weights
+        value, part, bend = self._local(x[self.depends], own, order, directions)
         gradient = np.zeros(size)
         gradient[where] = part
-        if order == 1:
-            return Derivatives(value, gradient)
-        hessian = assemble([Block(where, where, bend, False)] if len(where) else [], size)
-        is_dense = basis is None or isinstance(hessian, np.ndarray)
-        return Derivatives(value, gradient, hessian if is_dense else hessian.toarray())
+        blocks = [Block(where, where, bend, False)] if len(where) else []
+        return Derivatives(value, gradient, assemble(blocks, size) if order == 2 else None)
 
     def _local(
         self, local: Array, weights: Array, order: int, directions: Array | None
     ) -> Derivatives:
-        value, gradient, _ = self._gradient(local, weights)
+        moving = self._moving(directions)
+        value, gradient, _ = self._gradient(local, weights, moving)
         usable = np.isfinite(gradient).all()
         if order == 1 and usable:
             return Derivatives(value, gradient if directions is None else gradient @ directions)
@@ -126,7 +172,7 @@ class GeneralTerm(Term):
             return Derivatives(value, gradient @ directions, (hessian + hessian.T) / 2)
         self._trusted = 1
         hessian = self._differencer.hessian(
-            total, lambda point: self._gradient(point, weights).gradient, local, directions
+            total, lambda point: self._gradient(point, weights, moving).gradient, local, directions
         )
         return Derivatives(value, gradient @ directions, hessian)
 
@@ -136,8 +182,10 @@ class GeneralTerm(Term):
 
     def jacobian(self, x: Array) -> Matrix:
         local, found = x[self.depends], None
-        if self.count <= len(local):
-            found = np.array([self._gradient(local, row).gradient for row in np.eye(self.count)])
+        if self.count <= min(len(local), 3) or (self._trusted < 2 and self.count <= 4 * len(local)):
+            found = np.array(
+                [self._gradient(local, row, self._all).gradient for row in np.eye(self.count)]
+            )
         if found is None or not np.isfinite(found).all():
             found = self._push("slope", local, np.ones(self.count), np.eye(len(local)))
         if found is None and len(local):
@@ -148,20 +196,36 @@ class GeneralTerm(Term):
         )
 
     def audit(self, x: Array) -> bool:
-        local, ones, trusted = x[self.depends], np.ones(self.count), self._trusted
-        value, gradient, _ = self._gradient(local, ones)
-        if not (len(local) and np.isfinite(gradient).all()):
-            return False
-        # One random direction, a hundredth of a standard error long, exposes a fault in any.
-        rng = np.random.default_rng(0)
-        steps = self._steps(local)
-        step = steps * rng.uniform(0.3, 1, len(local)) * rng.choice([-1, 1], len(local))
-        step /= np.sqrt(len(local))
-        change = slope(lambda point: self._value(point, ones), local, step)
-        if abs(change - gradient @ step) > 1e-7 + 1e-6 * abs(change) + 1e-13 * abs(value):
-            self._trusted = 0
-        elif (bend := self._push("bend", local, ones, step[:, None])) is not None:
-            turn = slope(lambda point: self._gradient(point, ones).gradient, local, step) * steps
-            if np.abs(turn - bend[:, 0] * steps).max() > 1e-4 * np.abs(turn).max() + 1e-12:
-                self._trusted = 1
-        return self._trusted != trusted
+        before = self._trusted
+        if before and self.programs.get("gradient", self._all):
+            self._trusted = min(before, right_order(self, x, before))
+        return self._trusted != before
+
+
+def right_order(term: Term, x: Array, highest: int) -> int:
+    """The highest order up to which the term's derivatives agree with differences.
+
+    One random direction, a hundredth of a standard error long, exposes a fault in any.
+    """
+    rng, depends = np.random.default_rng(0), term.depends
+    weights = rng.uniform(0.5, 1.5, term.count)
+
+    def value(point: Array) -> float:
+        return term.evaluate(point, 0, weights).value
+
+    if not (len(depends) and np.isfinite(level := value(x))):
+        return highest
+    # Among many coordinates, a few groups are enough to find each one's scale roughly.
+    groups = np.zeros((len(x), min(len(depends), 40)))
+    groups[depends, np.arange(len(depends)) % 40] = rng.uniform(0.3, 1, len(depends)) * rng.choice(
+        [-1, 1], len(depends)
+    )
+    step = groups @ fitted_lengths(value, x, groups, np.full(groups.shape[1], 1e-3))
+    step = step[:, None] / np.sqrt(groups.shape[1])
+    exact, change = term.evaluate(x, highest, weights, step), slope(value, x, step[:, 0])
+    if not abs(exact.gradient[0] - change) <= 1e-7 + 1e-6 * abs(change) + 1e-13 * abs(level):
+        return 0
+    if highest < 2:
+        return highest
+    turn = slope(lambda point: term.evaluate(point, 1, weights, step).gradient[0], x, step[:, 0])
+    return 2 if abs(exact.hessian[0, 0] - turn) <= 1e-4 * abs(turn) + 1e-10 else 1

@@ -128,7 +128,10 @@ class Joint(Objective):
     ) -> Derivatives:
         basis = embedded(basis, free, self.size)
         pairs = zip(self.parts, self.row_weights, strict=True)
-        total = add_up([part.term.evaluate(x, order, weights, basis) for part, weights in pairs])
+        if basis is None:
+            total = add_up([part.term.within(x, order, weights, free) for part, weights in pairs])
+        else:
+            total = add_up([p.term.evaluate(x, order, weights, basis) for p, weights in pairs])
         total = total._replace(value=total.value + self.constant)
         return total if basis is not None else restrict(total, free)
 

@@ -90,7 +90,9 @@ class Marginal(Objective):
             if exact or decrement < 1e-19 * len(u) or previous / 100 < decrement < 1e-11:
                 point = x.copy()
                 point[self.hidden] = u + step
-                return None if factor is None else Peak(point, at.value + decrement / 2, factor)
+                if factor is None or _lost_to_rounding(at, factor):
+                    return None
+                return Peak(point, at.value + decrement / 2, factor)
             step, previous = np.clip(step, -limit, limit), decrement
             for _ in range(50):
                 there = inner(u + step)
@@ -220,6 +222,11 @@ class Marginal(Objective):
         if changed:
             self._last = self._slope = None
         return changed
+
+
+def _lost_to_rounding(at: Inner, factor: Factor) -> bool:
+    """Whether the pivots cancelled so far that their logarithms mean little."""
+    return bool(1e-16 * np.sum(at.bend[at.pattern.diagonal] / factor.pivots) > 1e-7)
 
 
 def _damped(at: Inner) -> Factor:

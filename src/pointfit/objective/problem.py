@@ -1,6 +1,6 @@
 """A model with its data and the user's request: everything that a fit is a fit of."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -41,6 +41,9 @@ def reading_data() -> Iterator[None]:
 
 class Problem:
     """`objective` is maximised over the vector that `parameters` describes."""
+
+    is_partitioned = False  # whether the rows are on Dask, with only a sample of them in `binding`
+    unlisted: tuple[str, ...] = ()  # Deterministics that have values only for new rows
 
     def __init__(
         self, binding: Binding, request: Request, parameters: Parameters | None = None
@@ -97,6 +100,17 @@ class Problem:
 
     def assemble(self, binding: Binding) -> Assembly:
         return assemble_joint(binding, self.parameters, self.request)
+
+    def require_in_memory(self, what: str, remedy: str = "") -> None:
+        """Refuse `what`, which needs every row at once, if the rows are on Dask."""
+
+    def require_new_rows(self, names: Collection[str], data: Mapping[str, Any]) -> None:
+        """Refuse to predict these variables from `data` if that would read rows on Dask."""
+
+    @contextmanager
+    def at_hand(self) -> Iterator[Objective]:
+        """The objective over the rows that are in memory."""
+        yield self.objective
 
     def with_responses(self, responses: Mapping[str, Array]) -> "Problem":
         values = {self.graph.observed[name].value: array for name, array in responses.items()}
@@ -189,7 +203,7 @@ class Problem:
                 "of the likelihood and has no way to draw. Use a method that needs no simulation."
             )
         redrawn = frozenset(self._integrated_names) - set(self.restricted)
-        draws = graph.generative([own.rv for own in graph.observed.values()], redrawn)
+        draws = graph.generative(redrawn)
         values = self.binding.evaluator(
             self.parameters.values(x) | dict(self.binding.inputs), rng=rng
         )

@@ -164,9 +164,12 @@ class RowTerm(Term):
             and self.work > 1e7
             and self.kernel.is_quadratic
         ):
-            if self._fixed_hessian is None or self._fixed_hessian[0] is not weights:
-                self._fixed_hessian = weights, self._evaluate(x, 2, weights, None).hessian
-            return self._evaluate(x, 1, weights, None)._replace(hessian=self._fixed_hessian[1])
+            known = self._fixed_hessian
+            if known is None or known[0] is not weights:
+                found = self._evaluate(x, 2, weights, None)
+                self._fixed_hessian = weights, found.hessian
+                return found
+            return self._evaluate(x, 1, weights, None)._replace(hessian=known[1])
         return self._evaluate(x, order, weights, basis)
 
     def _evaluate(

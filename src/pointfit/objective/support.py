@@ -18,6 +18,7 @@ def formula_bounds(term: Term) -> tuple[Array, Array]:
     return np.full(term.count, low), np.full(term.count, high)
 
 
+@np.errstate(all="ignore")
 def reach(term: Term, x: Array, coordinates: Array, elementwise: bool) -> tuple[Array, Array]:
     """Bounds of a transformed variable, found by sending its own coordinates far away."""
     count = len(coordinates)

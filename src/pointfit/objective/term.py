@@ -112,6 +112,10 @@ class Term(ABC):
     def jacobian(self, x: Array) -> Matrix:
         """The gradient of each row."""
 
+    def within(self, x: Array, order: int, weights: Array | None, free: Array) -> Derivatives:
+        """`evaluate`, where only the derivatives in the `free` coordinates need be right."""
+        return self.evaluate(x, order, weights)
+
     def rows_of_many(self, points: Array) -> Array:
         """`rows` for each point, a few points at a time to bound the memory."""
         parts = np.array_split(points, 1 + len(points) * self.count // 2**18)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -13,6 +14,11 @@ from threadpoolctl import ThreadpoolController
 @cache
 def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
+
+
+def one_blas_thread() -> Any:
+    """A context in which BLAS leaves the other cores to us."""
+    return _blas().limit(limits=1)
 
 
 def _cores() -> int:
@@ -38,5 +44,5 @@ def in_parallel[T, R](function: Callable[[T], R], items: Sequence[T]) -> Iterato
             return function(item)
 
     pool = _pool(os.getpid(), _cores())
-    with _blas().limit(limits=1):
+    with one_blas_thread():
         yield from pool.map(run, items)
