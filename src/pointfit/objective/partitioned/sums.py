@@ -1,0 +1,106 @@
+"""The log-likelihood of all the rows and its derivatives, in as few passes as possible."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pointfit.errors import ModelError
+from pointfit.graph.binding import first_rows
+from pointfit.numerics.types import Array, Derivatives, dense
+from pointfit.objective.joint import Joint
+from pointfit.objective.partitioned.dataset import Dataset, Partition
+from pointfit.objective.partitioned.resampling import Clusterwise, Resample, Rowwise
+from pointfit.objective.term import add_up
+
+_REMEMBERED = 4
+_CHEAP_HESSIAN = 5000  # operations for each row; reading the row takes about as long
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    """The work for one partition. With `seeds`, there is a point for each, or one seed and point."""
+
+    x: Array
+    order: int
+    basis: Array | None
+    audit: bool
+    scheme: Rowwise | Clusterwise | None
+    seeds: list[int]
+
+    def __call__(self, partition: Partition) -> Derivatives:
+        with partition.recipe.likelihood(partition.rows) as joint:
+            if self.scheme is None:
+                found = self._at(joint, self.x)
+                if not np.isfinite(found.value):
+                    _reject_impossible(joint)
+                return found
+            weights = self.scheme.weights(partition, self.seeds)
+            pairs = zip(weights, np.atleast_2d(self.x), strict=True)
+            each = [self._at(joint.reweighted(own), x) for own, x in pairs]
+        if self.x.ndim == 1:
+            return each[0]
+        columns = list(zip(*each, strict=True))[: self.order + 1]
+        return Derivatives(*(np.array(list(map(dense, column))) for column in columns))
+
+    def _at(self, joint: Joint, x: Array) -> Derivatives:
+        if self.audit and self.order:
+            joint.audit(x)
+        return joint.evaluate(x, self.order, np.arange(joint.size), self.basis)
+
+
+def _reject_impossible(joint: Joint) -> None:
+    for part in joint.parts:
+        bad = np.bincount(part.unit_index, part.impossible_rows(), joint.units) > 0
+        bad = bad if joint.weights is None else bad & (joint.weights > 0)
+        if bad.any():
+            raise ModelError(
+                f"`{part.name}` has zero density in {first_rows(bad)}, whatever the parameters: "
+                "those values lie outside the support of its distribution. Correct or drop them."
+            )
+
+
+class Sums:
+    """Derivatives in all the coordinates, under the data's own weights or those of `resamples`."""
+
+    def __init__(self, dataset: Dataset, work: float, resamples: Sequence[Resample] = ()) -> None:
+        self.dataset, self.work, self.resamples = dataset, work, resamples
+        self.audit = False  # whether each partition must check its derivatives before using them
+        self._known: OrderedDict[bytes, Derivatives] = OrderedDict()
+
+    def resampled(self, resamples: Sequence[Resample]) -> "Sums":
+        sums = Sums(resamples[0].dataset, self.work, resamples)
+        sums.audit = self.audit
+        return sums
+
+    def distrust(self) -> None:
+        self.audit = True
+        self._known.clear()
+
+    def _read(self, x: Array, order: int, basis: Array | None) -> Derivatives:
+        scheme = self.resamples[0].scheme if self.resamples else None
+        seeds = [resample.seed for resample in self.resamples]
+        return self.dataset.reduce(_Evaluation(x, order, basis, self.audit, scheme, seeds), add_up)
+
+    def at(self, x: Array, order: int, basis: Array | None) -> Derivatives:
+        if x.ndim > 1 or (order and basis is not None):
+            return self._read(x, order, basis)
+        key = x.tobytes()
+        if key not in self._known or self._known[key][order] is None:
+            # A value is often a trial of a point whose Hessian is wanted next.
+            cheap = self.work < _CHEAP_HESSIAN * self.dataset.survey.length
+            self._known[key] = self._read(x, 2 if cheap and not order else order, None)
+        self._known.move_to_end(key)
+        if len(self._known) > _REMEMBERED:
+            self._known.popitem(last=False)
+        return Derivatives(*self._known[key][: order + 1])
+
+    def value(self, x: Array) -> float:
+        """With no pass, if `x` is within Newton's last, tiny step of a known point."""
+        for key, known in self._known.items():
+            step = x - np.frombuffer(key)
+            if known.hessian is not None and np.all(np.abs(step) < 1e-6 * (1 + np.abs(x))):
+                if np.abs(step) @ (abs(known.hessian) @ np.abs(step)) < 1e-9:
+                    return float(known.value + step @ (known.gradient + known.hessian @ step / 2))
+        return float(self.at(x, 0, None).value)

@@ -1,0 +1,145 @@
+"""The first pass: checks every row, takes totals, and draws a sample across the partitions."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pointfit.errors import ModelError
+from pointfit.graph.binding import first_rows, order_free_sum
+from pointfit.graph.covariates import reject_unusable
+from pointfit.numerics.types import Array
+from pointfit.objective.partitioned.alignment import Chunks, stacked
+from pointfit.objective.partitioned.recipe import Recipe, Rows
+from pointfit.objective.partitioned.table import Table
+
+SAMPLE_ROWS = 250_000
+_SAMPLE_VALUES = 2**22
+_WORD = 2**64
+
+
+@dataclass(frozen=True)
+class Picked:
+    """Some rows, with their numbers among all of them."""
+
+    rows: Rows
+    numbers: Array
+
+    def take(self, chosen: Array) -> "Picked":
+        return Picked(self.rows.take(chosen), self.numbers[chosen])
+
+    @classmethod
+    def joined(cls, parts: list["Picked"], offsets: Any) -> "Picked":
+        names = parts[0].rows.arrays
+        arrays = {name: stacked([part.rows.arrays[name] for part in parts]) for name in names}
+        numbers = [part.numbers + at for part, at in zip(parts, offsets, strict=False)]
+        return cls(Rows(arrays, stacked([part.rows.counts for part in parts])), stacked(numbers))
+
+    def extremes(self) -> "Picked":
+        """The rows with each column's lowest and highest values."""
+        if not len(self.numbers):
+            return self
+        columns = [
+            np.asarray(array.sum(1)) if sparse.issparse(array) else array.reshape(len(array), -1)
+            for array in self.rows.arrays.values()
+        ]
+        ends = [find(own, axis=0) for own in columns for find in (np.argmin, np.argmax)]
+        return self.take(np.unique(np.concatenate(ends)))
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What is known of all the rows. The weights of those `drawn` make them stand for the rest."""
+
+    length: int
+    totals: dict[int, float]  # the weight of each partition that has rows
+    whole_weights: bool
+    responses: float  # their part of the digest
+    fingerprint: int
+    drawn: Picked
+    extremes: Picked
+
+    @property
+    def weight(self) -> float:
+        return sum(self.totals.values())
+
+    def sample(self) -> Picked:
+        """With the extremes, it has the signs, rare indicators and supports of the whole."""
+        both = Picked.joined([self.drawn, self.extremes], (0, 0))
+        return both.take(np.unique(both.numbers, return_index=True)[1])
+
+
+def fingerprint(rows: Rows) -> int:
+    """A sum of bits, so that it does not depend on how the rows are ordered or partitioned."""
+    total = 0
+    for array in [*rows.arrays.values(), *([] if rows.weights is None else [rows.weights])]:
+        values = array.data if sparse.issparse(array) else array
+        total += int(values.view(f"u{values.itemsize}").sum(dtype=np.uint64))
+    return total % _WORD
+
+
+def combined(fingerprints: list[int]) -> int:
+    return sum(fingerprints) % _WORD
+
+
+def _check_weights(weights: Array) -> None:
+    if weights.ndim != 1:
+        raise ModelError(f"`weights` needs one number for each row, but has shape {weights.shape}.")
+    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+        raise ModelError(
+            f"`weights` must be finite and not negative, but are not in {first_rows(bad)}."
+        )
+
+
+def _draw(live: Picked, partitions: int, index: int) -> Picked:
+    """An equal share from each partition, since their lengths are not yet known."""
+    length = len(live.numbers)
+    width = max(sum(array.size for array in live.rows.arrays.values()) // max(length, 1), 1)
+    wanted = min(SAMPLE_ROWS, max(_SAMPLE_VALUES // width, 20 * width))
+    count = min(-(-wanted // partitions), length)
+    drawn = live.take(np.sort(np.random.default_rng(index).choice(length, count, replace=False)))
+    weights = drawn.rows.counts * length / max(count, 1)
+    return Picked(replace(drawn.rows, weights=weights), drawn.numbers)
+
+
+def _survey(recipe: Recipe, partitions: int, chunks: Chunks, index: int) -> Survey:
+    rows = recipe.read(chunks)
+    binding, counts = recipe.bind(rows.arrays), rows.counts
+    reject_unusable(binding)
+    _check_weights(counts)
+    live = Picked(rows, np.arange(len(rows)))
+    live = live if counts.all() else live.take(np.flatnonzero(counts))
+    by_row = [own for own in binding.responses.values() if own.shape[:1] == counts.shape]
+    return Survey(
+        len(rows),
+        {index: float(counts.sum())},
+        rows.weights is None or not (counts % 1).any(),
+        sum(order_free_sum(values, rows.weights) for values in by_row),
+        fingerprint(rows),
+        _draw(live, partitions, index),
+        live.extremes(),
+    )
+
+
+def _merged(parts: list[Survey]) -> Survey:
+    offsets = np.cumsum([0, *(part.length for part in parts)])
+    return Survey(
+        int(offsets[-1]),
+        {index: total for part in parts for index, total in part.totals.items()},
+        all(part.whole_weights for part in parts),
+        sum(part.responses for part in parts),
+        combined([part.fingerprint for part in parts]),
+        Picked.joined([part.drawn for part in parts], offsets),
+        Picked.joined([part.extremes for part in parts], offsets).extremes(),
+    )
+
+
+def take_survey(table: Table, recipe: Recipe) -> Survey:
+    found = table.reduce(partial(_survey, recipe, table.partitions), _merged)
+    if found is None:
+        raise ModelError("The Dask data have no rows, so there are no observations to fit.")
+    if not found.weight:
+        raise ModelError("`weights` are all zero, so there are no data to fit.")
+    return found
