@@ -168,7 +168,7 @@ def _possible_points(
 
 def data_groups(problem: Problem) -> dict[str, xr.Dataset]:
     """The responses and the other `pm.Data` containers, where they are arrays in memory."""
-    if getattr(problem, "is_partitioned", False):
+    if problem.is_partitioned:
         return {}
     graph, binding = problem.graph, problem.binding
     responses = {own.data for own in graph.observed.values()}

@@ -36,7 +36,7 @@ def snapshot(solution: Solution) -> dict[str, xr.Dataset]:
     # Priors or covariates that happen to agree at the maximum will not agree beside it too.
     aside = solution.spread.draw(np.random.default_rng(0), 1)[0]
     probes = np.array([solution.maximum.x, solution.maximum.x + aside])
-    partitioned = getattr(problem, "is_partitioned", False)  # its binding is only a sample
+    partitioned = problem.is_partitioned  # its binding is only a sample
     given = {} if partitioned else _own_data(problem)
     request = {f.name: getattr(problem.request, f.name) for f in fields(Request)}
     facts = {
