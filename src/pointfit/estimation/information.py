@@ -9,6 +9,7 @@ from pointfit.estimation.solution import Solution
 from pointfit.numerics.types import Array, dense
 from pointfit.objective.expectation import Expectation, simulated_information
 from pointfit.objective.face import Constraint
+from pointfit.objective.problem import Problem
 from pointfit.objective.term import refuse_if_too_dense
 
 
@@ -34,15 +35,38 @@ def inverse_root(matrix: Array, what: str) -> Array:
     return vectors / np.sqrt(values) / scale[:, None]
 
 
+def transform_bend(problem: Problem, x: Array, gradient: Array, basis: Array) -> Array:
+    """What the transforms add to a function's Hessian, given its gradient in all coordinates."""
+    parameters, unknowns = problem.parameters, problem.graph.unknowns
+    bent = [problem.quantity(n).depends for n in problem.visible if unknowns[n].transform]
+    if not bent:
+        return np.zeros((basis.shape[1],) * 2)
+    names = parameters.owners(np.concatenate(bent))
+    own = np.intersect1d(parameters.coordinates(names), np.flatnonzero(basis.any(1)))
+    terms = [problem.quantity(name) for name in names]
+    slopes = np.vstack([dense(term.jacobian(x)[:, own]) for term in terms])
+    scale = np.linalg.norm(slopes, axis=1) + 1e-300
+    natural = np.linalg.lstsq(slopes.T / scale, gradient[own])[0] / scale
+    pulls = np.split(natural, np.cumsum([term.count for term in terms])[:-1])
+    pairs = zip(terms, pulls, strict=True)
+    return np.sum([term.evaluate(x, 2, pull, basis).hessian for term, pull in pairs], axis=0)
+
+
 def prior_curvature(solution: Solution, basis: Array) -> Array:
-    """What the priors, and the bend of any constraint, add to the likelihood's information."""
-    objective, x = solution.face.objective, solution.maximum.x
-    visible = np.flatnonzero(basis.any(1))
-    whole, own = (
-        o.evaluate(x, 2, visible, basis[visible]).hessian
-        for o in (objective, objective.likelihood())
-    )
-    return own - whole
+    """What the priors add to the likelihood's information, on the scale that was maximised."""
+    problem, objective, x = solution.problem, solution.face.objective, solution.maximum.x
+    if not (problem.assembly.used or problem.request.jeffreys):
+        return np.zeros((basis.shape[1],) * 2)
+    moved = np.flatnonzero(basis.any(1))
+    both = objective, objective.likelihood()
+    whole, own = (o.evaluate(x, 2, moved, basis[moved]) for o in both)
+    curvature = own.hessian - whole.hessian
+    if problem.request.jacobian:
+        return curvature
+    whole, own = (o.evaluate(x, 1, moved) for o in both)
+    gradient = np.zeros(len(x))
+    gradient[moved] = whole.gradient - own.gradient
+    return curvature + transform_bend(problem, x, gradient, basis)
 
 
 def expected_information(
@@ -50,6 +74,7 @@ def expected_information(
 ) -> Array:
     """Along `basis`: a stack of one exact matrix, or of one for each simulated data set."""
     problem, x = solution.problem, solution.x
+    problem.require_in_memory("The expected information", 'Use kind="observed" or "sandwich".')
     exact = None if problem.request.integrate else Expectation(problem).at(x, basis)
     if exact is not None:
         return exact[None]
@@ -57,7 +82,7 @@ def expected_information(
 
 
 def past_kinks(solution: Solution) -> Solution:
-    """For a kinked likelihood, free the directions that its kinks hold and use expected curvature."""
+    """Free the directions that a likelihood's kinks hold, and use the expected curvature."""
     maximum, x, face = solution.maximum, solution.maximum.x, solution.face
     kinked = [c for c in face.objective.corners(x) if c.kind == "kink" and c.is_likelihood]
     if not kinked or maximum.exact_fit:

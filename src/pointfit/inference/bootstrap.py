@@ -10,17 +10,21 @@ import xarray as xr
 from scipy import special
 
 from pointfit.errors import ModelError
-from pointfit.estimation.datasets import LARGE, labelled
 from pointfit.estimation.fitting import Seed, generator
 from pointfit.estimation.information import frame
 from pointfit.estimation.progress import progress, quietly
 from pointfit.estimation.result import Fit
-from pointfit.estimation.solution import Solution
 from pointfit.graph.labels import as_dataset
-from pointfit.inference.quantities import Quantity, resolve
-from pointfit.inference.refits import Refits, can_batch, refit_each, refit_weighted
-from pointfit.inference.sandwich import cluster_codes, require_units
-from pointfit.inference.uncertainty import Uncertainty, critical_value, quadratic_distance
+from pointfit.inference.draws import usual_names
+from pointfit.inference.quantities import Quantity, by_variable, resolve, solution_of
+from pointfit.inference.refits import Refits
+from pointfit.inference.resampling import Cases, simulated
+from pointfit.inference.uncertainty import (
+    Uncertainty,
+    critical_value,
+    quadratic_distance,
+    require_draws,
+)
 from pointfit.numerics.types import Array, summing_matrix
 
 
@@ -31,10 +35,13 @@ class Bootstrap(Uncertainty):
     ----------
     se, bias, corrected : xarray.Dataset
         `corrected` is the estimate minus the bias. An infinite refit makes the error infinite.
+        All are NaN for a value that has no error in the fit, where the bootstrap is not valid.
     draws : xarray.Dataset
         Every refit, along `draw`; NaN where one failed or left a value undetermined.
     counts : dict
         How many refits had each status, or `failed`.
+    succeeded : numpy.ndarray
+        Whether each refit found a maximum.
     """
 
     def __init__(
@@ -42,19 +49,33 @@ class Bootstrap(Uncertainty):
     ) -> None:
         self.fit, self.kind, self.interval = fit, kind, interval
         self.counts = dict(Counter(refits.statuses))
+        self.succeeded = ~np.isnan(refits.x[:, 0])
         self._solution, self._refits, self._groups = fit.solution("A bootstrap"), refits, groups
+
+    @cached_property
+    def _points(self) -> Array:
+        """The refits that succeeded. A simulated data set has effects of its own, so any effects
+        are drawn anew, given the real data and the refit's other parameters.
+        """
+        points, objective = self._refits.x[self.succeeded], self._solution.face.objective
+        rng, nothing = np.random.default_rng(0), np.zeros((points.shape[1], 0))
+        for x in points if len(objective.hidden) else ():
+            x[:] = objective.complete(x) + objective.spread(x, nothing).draw(rng, 1)[0]
+        return points
+
+    def _has_effects(self, quantity: Quantity) -> Array:
+        slopes = quantity.term.jacobian(self._solution.x)[:, self._solution.face.objective.hidden]
+        return np.asarray(abs(slopes).sum(1)).ravel() > 0
 
     def values(self, quantity: Quantity) -> Array:
         """Its rows in each refit."""
         with quietly():
-            usable, term = ~np.isnan(self._refits.x[:, 0]), quantity.term
-            found = np.full((len(usable), term.count), np.nan)
-            found[usable] = term.rows_of_many(self._refits.x[usable])
+            found = np.full((len(self.succeeded), quantity.term.count), np.nan)
+            found[self.succeeded] = quantity.term.rows_of_many(self._points)
+            own = ~self._has_effects(quantity) if self._refits.irregular else None
             for i, solution in self._refits.irregular.items():
-                reading = solution.read(term)
-                found[i] = np.where(reading.unidentified, np.nan, reading.estimate)
-            if np.isin(term.depends, self._solution.face.objective.hidden).any():
-                found[:] = np.nan  # each simulation has effects of its own
+                reading = solution.read(quantity.term)
+                found[i, own] = np.where(reading.unidentified, np.nan, reading.estimate)[own]
             return found
 
     def _moments(self, quantity: Quantity, values: Array) -> tuple[Array, Array, Array]:
@@ -62,17 +83,13 @@ class Bootstrap(Uncertainty):
         with quietly():
             se = np.where(np.isinf(values).any(0), np.inf, np.nanstd(values, axis=0, ddof=1))
             bias = np.nanmean(values, axis=0) - estimate
-        return estimate, np.where(own == 0, 0.0, se), np.where(own == 0, 0.0, bias)
+        if len(self._solution.face.objective.hidden):
+            bias[self._has_effects(quantity)] = np.nan
+        # The fit's own error is zero for what is fixed, and NaN at a limit or on a ridge.
+        return estimate, np.where(own > 0, se, own), np.where(own > 0, bias, own)
 
     def _dataset(self, combine: Callable[[Array, Array, Array], Array]) -> xr.Dataset:
-        def compute(name: str) -> Array:
-            quantity = resolve(self._solution, name, "var_names")[0]
-            return combine(*self._moments(quantity, self.values(quantity)))
-
-        with quietly():
-            return labelled(
-                self._solution, compute, lambda name: self.fit.estimate[name].size > LARGE
-            )
+        return by_variable(self._solution, lambda q: combine(*self._moments(q, self.values(q))))
 
     @cached_property
     def se(self) -> xr.Dataset:
@@ -89,30 +106,25 @@ class Bootstrap(Uncertainty):
     @cached_property
     def draws(self) -> xr.Dataset:
         problem = self._solution.problem
-        small = [
-            n
-            for n in problem.reported
-            if n not in problem.graph.unknowns and self.fit.estimate[n].size <= LARGE
-        ]
-        quantities = resolve(self._solution, problem.visible + small, "var_names")
-        return as_dataset(
-            problem.parameters.axes, {str(q.name): self.values(q) for q in quantities}, ("draw",)
-        )
+        quantities = resolve(self._solution, usual_names(problem), "var_names")
+        values = {str(quantity.name): self.values(quantity) for quantity in quantities}
+        return as_dataset(problem.parameters.axes, values, ("draw",))
 
     def assess(self, quantity: Quantity, ci_prob: float) -> tuple[Array, Array, Array, Array]:
         values = self.values(quantity)
-        estimate, se, _ = self._moments(quantity, values)
+        estimate, se, bias = self._moments(quantity, values)
         z = critical_value(ci_prob) * np.array([[-1.0], [1.0]]) * np.ones(len(se))
         count = np.sum(~np.isnan(values), axis=0)
         if self.interval == "bca":
             share = (np.sum(values < estimate, 0) + np.sum(values == estimate, 0) / 2) / count
             shift = special.ndtri(np.clip(share, 0.5 / count, 1 - 0.5 / count))
-            z = shift + (shift + z) / (1 - self._acceleration(quantity) * (shift + z))
+            moved = shift + (shift + z) / (1 - self._acceleration(quantity) * (shift + z))
+            z = np.where(np.isnan(bias), z, moved)
         # Order statistics, not interpolation, so that infinite refits take their proper place.
-        ranks = np.nan_to_num(np.round(special.ndtr(z) * (count + 1)) - 1).clip(
-            0, np.maximum(count - 1, 0)
-        )
-        lower, upper = np.take_along_axis(np.sort(values, axis=0), ranks.astype(int), axis=0)
+        ranks = np.nan_to_num(np.round(special.ndtr(z) * (count + 1)) - 1)
+        ranks = ranks.clip(0, np.maximum(count - 1, 0)).astype(int)
+        ends = np.take_along_axis(np.sort(values, axis=0), ranks, axis=0)
+        lower, upper = np.where(se > 0, ends, estimate + se)
         return estimate, se, lower, upper
 
     def _acceleration(self, quantity: Quantity) -> Array:
@@ -123,9 +135,8 @@ class Bootstrap(Uncertainty):
         weights = np.ones(len(scores)) if objective.weights is None else objective.weights
         scores -= np.average(scores, axis=0, weights=weights)
         if self._groups is not None:
-            scores = summing_matrix(self._groups, self._groups.max() + 1) @ (
-                scores * weights[:, None]
-            )
+            adding = summing_matrix(self._groups, self._groups.max() + 1)
+            scores = adding @ (scores * weights[:, None])
             weights = np.ones(len(scores))
         slopes = quantity.term.jacobian(solution.x) @ basis
         influences = (scores @ slope for slope in slopes)
@@ -135,25 +146,18 @@ class Bootstrap(Uncertainty):
 
     def points(self, count: int, rng: np.random.Generator) -> Array:
         """The refits themselves; so there are as many as succeeded, whatever `count` is."""
-        usable = self._refits.x[~np.isnan(self._refits.x[:, 0])].copy()
-        hidden, solution = self._solution.face.objective.hidden, self._solution
-        if len(hidden):
-            noise = solution.spread.conditional().draw(rng, len(usable))
-            usable = np.array([solution.face.objective.complete(x) for x in usable]) + noise
-        return usable
+        return self._points.copy()
 
     def distance(self, quantities: list[Quantity], targets: Array) -> tuple[float, int]:
-        values = np.hstack([self.values(quantity) for quantity in quantities])
-        estimate = np.concatenate([quantity.read().estimate for quantity in quantities])
-        matrix = np.atleast_2d(np.cov(values[~np.isnan(values).any(1)].T))
-        return quadratic_distance(estimate - targets, matrix)
+        values = [self.values(quantity) for quantity in quantities]
+        estimate, se, _ = np.hstack(list(map(self._moments, quantities, values)))
+        draws = np.hstack(values)
+        matrix = np.atleast_2d(np.cov(draws[~np.isnan(draws).any(1)].T))
+        return quadratic_distance(estimate - targets, matrix * (se > 0))
 
     @property
     def tally(self) -> str:
-        return ", ".join(
-            f"{count} {status}"
-            for status, count in sorted(self.counts.items(), key=lambda c: -c[1])
-        )
+        return ", ".join(f"{n} {status}" for status, n in Counter(self.counts).most_common())
 
     def __repr__(self) -> str:
         return f"<Bootstrap: {self.kind}, {self.interval} intervals; refits: {self.tally}>"
@@ -179,74 +183,32 @@ def bootstrap(
         A label for each row, to resample whole clusters.
     interval : {"percentile", "bca"}
     """
-    solution = fit.solution("A bootstrap")
+    solution = solution_of(fit, "A bootstrap")
     if kind not in ("cases", "parametric") or interval not in ("percentile", "bca"):
         raise ModelError(
             '`kind` must be "cases" or "parametric", and `interval` "percentile" or "bca".'
         )
-    if not (isinstance(draws, int | np.integer) and draws >= 2):
-        raise ModelError(f"`draws` must be a whole number from 2 up, not {draws!r}.")
+    require_draws(draws)
     if solution.maximum.exact_fit:
         raise ModelError("The model fits exactly, so there is no variation to bootstrap.")
     if kind == "parametric" and (
         cluster is not None or solution.problem.request.weights is not None
     ):
         raise ModelError('A parametric bootstrap takes no `cluster` or weights. Use kind="cases".')
-    groups = _groups(solution, cluster) if kind == "cases" else None
-    objective = solution.face.objective
-    batch = (
-        int(np.clip(2**16 // objective.units, 1, 128))
-        if kind == "cases" and can_batch(solution)
-        else 1
-    )
-    sizes = np.diff([*range(0, draws, batch), draws])
-
-    def run(job: tuple[int, np.random.Generator]) -> Refits:
-        count, rng = job
-        if kind == "cases":
-            return refit_weighted(
-                solution, _resample(objective.weights, objective.units, groups, count, rng)
-            )
-        problem = solution.problem
-        return refit_each(
-            solution, [problem.with_responses(problem.simulate(solution.x, rng)).objective]
-        )
-
-    parts, jobs = [], list(zip(sizes, generator(random_seed).spawn(len(sizes)), strict=True))
+    if interval == "bca":
+        solution.problem.require_in_memory('interval="bca"')
+        if solution.problem.assembly.indivisible or solution.face.objective.units < 3:
+            raise ModelError('interval="bca" needs independent rows or groups. Use "percentile".')
+    parts, rng = [], generator(random_seed)
     with progress("Bootstrap", progressbar, draws) as advance:
-        for part in objective.each(run, jobs) if kind == "cases" else map(run, jobs):
+        cases = Cases(solution, cluster) if kind == "cases" else None
+        for part in cases.refits(draws, rng) if cases else simulated(solution, draws, rng):
             parts.append(part)
             advance(len(part.x))
-    found = Bootstrap(fit, kind, interval, Refits.joined(parts), groups)
-    if found.counts.get("failed", 0) > draws / 2:
+    found = Bootstrap(fit, kind, interval, Refits.joined(parts), cases.groups if cases else None)
+    if found.succeeded.mean() < 0.5:
         raise ModelError(
-            f"Most refits found no maximum ({found.tally}), so the rest are no guide. Use pf.profile."
+            f"Most refits found no maximum ({found.tally}), so the rest are no guide. "
+            "Use pf.profile."
         )
     return found
-
-
-def _groups(solution: Solution, cluster: Any) -> Array | None:
-    objective, needed = solution.face.objective, len(solution.smooth.free)
-    weights = objective.weights
-    if weights is not None and cluster is None and (weights % 1).any():
-        raise ModelError("Resampling cases needs weights that are whole numbers of rows.")
-    require_units(solution, objective.units if weights is None else weights.sum(), 1)
-    objective.reweighted(np.ones(objective.units) if weights is None else weights)  # refuses early
-    if cluster is None:
-        return None
-    ways = cluster_codes(solution, cluster)
-    if len(ways) > 1:
-        raise ModelError("The bootstrap takes one way of clustering; pf.covariance takes two.")
-    require_units(solution, ways[0].max() + 1, needed, "clusters")
-    return ways[0]
-
-
-def _resample(
-    weights: Array | None, units: int, groups: Array | None, count: int, rng: np.random.Generator
-) -> Array:
-    if groups is None and weights is not None:
-        return rng.multinomial(int(weights.sum()), weights / weights.sum(), count).astype(float)
-    size = units if groups is None else groups.max() + 1
-    picks = rng.integers(size, size=(count, size)) + size * np.arange(count)[:, None]
-    times = np.bincount(picks.ravel(), minlength=count * size).reshape(count, size).astype(float)
-    return times if groups is None else times[:, groups] * (1.0 if weights is None else weights)

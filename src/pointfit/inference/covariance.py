@@ -8,8 +8,7 @@ import pandas as pd
 import xarray as xr
 from scipy import sparse
 
-from pointfit.errors import ModelError
-from pointfit.estimation.datasets import Readings
+from pointfit.errors import Finding, ModelError, listing
 from pointfit.estimation.fitting import Seed, generator
 from pointfit.estimation.information import (
     expected_information,
@@ -19,9 +18,14 @@ from pointfit.estimation.information import (
 )
 from pointfit.estimation.progress import progress, quietly
 from pointfit.estimation.result import Fit
-from pointfit.inference.quantities import Quantity, resolve
-from pointfit.inference.sandwich import bread, meat
-from pointfit.inference.uncertainty import Uncertainty, quadratic_distance, wald_interval
+from pointfit.inference.quantities import Quantity, by_variable, resolve, solution_of
+from pointfit.inference.sandwich import bread, is_blind, meat
+from pointfit.inference.uncertainty import (
+    Uncertainty,
+    quadratic_distance,
+    require_draws,
+    wald_interval,
+)
 from pointfit.numerics.spread import Spread
 from pointfit.numerics.types import Array
 from pointfit.objective.term import LARGEST_DENSE
@@ -40,19 +44,45 @@ class Covariance(Uncertainty):
         Over the variables that were maximised, on the natural scale.
     mc_error : float
         The largest relative Monte Carlo error of a standard error; 0 when nothing was simulated.
+    findings : tuple of Finding
+        Names any values that a sandwich has too few rows or clusters for. Their errors are NaN.
     """
 
     def __init__(
-        self, fit: Fit, kind: str, spread: Spread | None = None, mc_error: float = 0.0
+        self,
+        fit: Fit,
+        kind: str,
+        spread: Spread | None = None,
+        mc_error: float = 0.0,
+        blind: tuple[Array, Array] | None = None,
     ) -> None:
         self.fit, self.kind, self.mc_error = fit, kind, mc_error
-        self._solution = fit.solution("A covariance")
+        self._solution = solution_of(fit, "A covariance")
         self.spread = spread or self._solution.spread
+        self._blind = blind  # a basis, and the directions along it that have no error
+
+    def _is_blind(self, quantity: Quantity) -> Array:
+        if self._blind is None:
+            return np.zeros(quantity.term.count, bool)
+        basis, directions = self._blind
+        return is_blind(quantity.term.jacobian(self._solution.x) @ basis, directions)
+
+    def _read(self, quantity: Quantity) -> tuple[Array, Array]:
+        estimate, se, *_ = quantity.read(self.spread)
+        return estimate, np.where(self._is_blind(quantity), np.nan, se)
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        if self._blind is None:
+            return ()
+        quantities = resolve(self._solution, self._solution.problem.visible, "var_names")
+        labels = tuple(str(s) for q in quantities for s in np.array(q.labels)[self._is_blind(q)])
+        cause = f"Too few rows or clusters bear on ({listing(labels)}) for a sandwich error."
+        return (Finding("sandwich", labels, cause, "Use the observed information for those."),)
 
     @cached_property
     def se(self) -> xr.Dataset:
-        with quietly():
-            return Readings(self._solution, self.spread).dataset("se")
+        return by_variable(self._solution, lambda quantity: self._read(quantity)[1])
 
     @cached_property
     def matrix(self) -> pd.DataFrame:
@@ -68,21 +98,21 @@ class Covariance(Uncertainty):
                 f"A covariance matrix of {count:,} values is past the limit of {LARGEST_DENSE:,}. "
                 "Use `.se`, or pf.derive for the combinations that matter."
             )
-        readings = [quantity.read(self.spread) for quantity in quantities]
-        se = np.concatenate([reading.se for reading in readings])
-        slopes = sparse.vstack(
-            [sparse.csr_array(q.term.jacobian(self._solution.x)) for q in quantities], "csr"
-        )
+        estimate, se = map(np.concatenate, zip(*map(self._read, quantities), strict=True))
+        slopes = [sparse.csr_array(q.term.jacobian(self._solution.x)) for q in quantities]
         exists = np.where(np.isnan(se), np.nan, se > 0)
-        matrix = self.spread.covariance(slopes) * exists * exists[:, None]
-        return np.concatenate([reading.estimate for reading in readings]), matrix
+        matrix = self.spread.covariance(sparse.vstack(slopes, "csr"))
+        return estimate, matrix * exists * exists[:, None]
 
     def assess(self, quantity: Quantity, ci_prob: float) -> tuple[Array, Array, Array, Array]:
-        estimate, se, *_ = quantity.read(self.spread)
+        estimate, se = self._read(quantity)
         return estimate, se, *wald_interval(estimate, se, quantity.bounds(), ci_prob)
 
     def points(self, count: int, rng: np.random.Generator) -> Array:
-        return self._solution.on_face(self._solution.x + self.spread.draw(rng, count))
+        points = self._solution.on_face(self._solution.x + self.spread.draw(rng, count))
+        if self._blind is not None:
+            points[:, is_blind(*self._blind)] = np.nan
+        return points
 
     def distance(self, quantities: list[Quantity], targets: Array) -> tuple[float, int]:
         estimate, matrix = self._between(quantities)
@@ -90,7 +120,8 @@ class Covariance(Uncertainty):
 
     def __repr__(self) -> str:
         simulated = f", simulated to within {self.mc_error:.1%}" if self.mc_error else ""
-        return f"<Covariance: {self.kind}{simulated}; see .se and .matrix>"
+        title = f"<Covariance: {self.kind}{simulated}; see .se and .matrix>"
+        return "\n".join([title, *map(str, self.findings)])
 
 
 def chosen(fit: Fit, using: Uncertainty | None) -> Uncertainty:
@@ -134,36 +165,35 @@ def covariance(
         raise ModelError(f"`kind` must be one of {', '.join(_KINDS)}, not {kind!r}.")
     if kind != "sandwich" and (cluster is not None or lags is not None):
         raise ModelError('`cluster` and `lags` need kind="sandwich".')
-    solution = fit.solution("A covariance")
+    require_draws(draws)
+    solution = solution_of(fit, "A covariance")
     if kind == "observed" or solution.maximum.exact_fit or not len(solution.smooth.free):
         return Covariance(fit, kind)
     with progress("Covariance", progressbar):
-        basis, error = frame(solution), 0.0
+        basis, error, blind = frame(solution), 0.0, None
         if kind == "sandwich":
-            values, vectors = np.linalg.eigh(meat(solution, basis, cluster, lags))
-            # A two-way sum can have small negative eigenvalues, which stand for zero.
+            matrix, directions = meat(solution, basis, cluster, lags)
+            blind = (basis, directions) if directions.size else None
+            values, vectors = np.linalg.eigh(matrix)
+            # A two-way sum can have negative eigenvalues, which stand for zero.
             root = np.linalg.solve(bread(solution, basis), vectors * np.sqrt(np.maximum(values, 0)))
         else:
             if kind == "opg":
-                stack = meat(solution, basis)[None]
+                stack = meat(solution, basis).matrix[None]
             else:
                 stack = expected_information(solution, basis, draws, generator(random_seed))
             information = stack.mean(0) + prior_curvature(solution, basis)
             root = inverse_root(information, f"The {kind} information")
-            error = _monte_carlo_error(
-                stack,
-                basis[solution.smooth.free] @ root @ root.T,
-                basis[solution.smooth.free] @ root,
-            )
+            error = _monte_carlo_error(stack, basis[solution.smooth.free] @ root, root)
         spread = solution.face.objective.spread(solution.maximum.x, basis @ root)
-        return Covariance(fit, kind, spread, error)
+        return Covariance(fit, kind, spread, error, blind)
 
 
-def _monte_carlo_error(stack: Array, sensitivity: Array, root: Array) -> float:
-    """A variance is v'Iv, for v its row of `sensitivity`, so its error follows from the stack's."""
+def _monte_carlo_error(stack: Array, images: Array, root: Array) -> float:
+    """A variance is v'Iv for some v, so its error follows from how that varies over the stack."""
     if len(stack) == 1:
         return 0.0
-    variances = np.einsum("dja,ja->dj", sensitivity @ stack, sensitivity)
-    return float(
-        np.nanmax(variances.std(0, ddof=1) / np.square(root).sum(1)) / 2 / np.sqrt(len(stack))
-    )
+    v = images @ root.T
+    variances = np.einsum("dja,ja->dj", v @ stack, v)
+    spread = np.nanmax(variances.std(0, ddof=1) / np.square(images).sum(1))
+    return float(spread / 2 / np.sqrt(len(stack)))

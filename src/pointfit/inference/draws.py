@@ -7,11 +7,10 @@ import xarray as xr
 
 from pointfit.errors import ModelError
 from pointfit.estimation.datasets import LARGE, Readings
-from pointfit.estimation.preparation import build_face
+from pointfit.estimation.information import frame
 from pointfit.estimation.solution import Solution
 from pointfit.graph.labels import Axes, as_dataset
 from pointfit.numerics.types import Array
-from pointfit.objective.face import Face
 from pointfit.objective.problem import Problem
 
 _MOST_VALUES = 250_000_000
@@ -54,14 +53,8 @@ def approximate_posterior(solution: Solution, points: Array, names: Sequence[str
             reading = readings[name]
             still = np.isnan(reading.se) | (reading.se == 0)
             constant = np.where(reading.unidentified, np.nan, reading.estimate)
-            values[name] = np.where(
-                still & (np.ptp(draws, axis=1) == 0)
-                | reading.unidentified
-                | (still & np.isinf(constant))
-                | (still & (constant == 0)),
-                constant,
-                draws,
-            )
+            resting = (np.ptp(draws, axis=1) == 0) | np.isinf(constant) | (constant == 0)
+            values[name] = np.where(still & resting | reading.unidentified, constant, draws)
     return with_sample_coords(as_dataset(solution.problem.parameters.axes, values, SAMPLE_DIMS))
 
 
@@ -71,9 +64,9 @@ def with_sample_coords(draws: xr.Dataset) -> xr.Dataset:
 
 def pointwise_loglik(problem: Problem, points: Array) -> xr.Dataset:
     """For each draw, each observation's log density, given any effects."""
-    if problem.request.weights is not None or problem.parameters.axes.keys() - set(
-        problem.reported
-    ):
+    problem.require_in_memory("The pointwise log-likelihood")
+    summed = problem.parameters.axes.keys() - set(problem.reported)
+    if problem.request.weights is not None or summed:
         raise ModelError(
             "Pointwise log-likelihoods are not available with weights or summed-out unknowns."
         )
@@ -102,17 +95,9 @@ def posterior_problem(solution: Solution, keep_dropped: bool = True) -> Problem:
 def importance_sample(
     solution: Solution, target: Problem, count: int, rng: np.random.Generator
 ) -> tuple[Array, Array, Array]:
-    """Normal draws of the maximised coordinates, with their log densities under `target` and the normal."""
-    spread, face = solution.spread, build_face(target, solution.maximum.x)
-    noise = rng.standard_normal((count, len(solution.smooth.free)))
-    steps = (
-        noise @ spread.root.T
-        if spread.root.size
-        else (spread.carrier @ spread.factor.draw(noise.T)).T
-    )  # type: ignore[union-attr]
-    points = solution.on_face(solution.x + steps)
-    return points, _values(face, points), -np.square(noise).sum(1) / 2
-
-
-def _values(face: Face, points: Array) -> Array:
-    return np.nan_to_num([face.objective.value(x) for x in points], nan=-np.inf, neginf=-np.inf)
+    """Normal draws of what was maximised, and their log densities under `target` and the normal."""
+    basis = frame(solution)
+    noise = rng.standard_normal((count, basis.shape[1]))
+    points = solution.on_face(solution.x + noise @ basis.T)
+    log_p = np.nan_to_num(list(map(target.objective.value, points)), nan=-np.inf, neginf=-np.inf)
+    return points, log_p, -np.square(noise).sum(1) / 2

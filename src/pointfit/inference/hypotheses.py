@@ -9,21 +9,25 @@ from scipy import stats
 
 from pointfit.errors import ModelError, listing
 from pointfit.estimation.fitting import Seed, generator, refit
-from pointfit.estimation.information import expected_information, inverse_root
+from pointfit.estimation.information import expected_information, inverse_root, transform_bend
 from pointfit.estimation.preparation import build_face
 from pointfit.estimation.progress import progress
 from pointfit.estimation.result import Fit
+from pointfit.estimation.solution import Solution
 from pointfit.graph.binding import as_numbers
+from pointfit.graph.parameters import EDGE, by_name
 from pointfit.inference.covariance import chosen
 from pointfit.inference.nesting import boundary_parameters, require_comparable, restrictions
-from pointfit.inference.quantities import resolve
+from pointfit.inference.quantities import Quantity, resolve, solution_of
 from pointfit.inference.uncertainty import Uncertainty
-from pointfit.numerics.types import dense
+from pointfit.numerics.types import Array, dense
+from pointfit.objective.problem import Problem
+from pointfit.objective.request import names_in
 
 
 @dataclass(frozen=True)
 class TestResult:
-    """A test's `statistic`, its degrees of freedom `df`, its `pvalue`, and its `method` in words."""
+    """A test's `statistic`, degrees of freedom `df` and `pvalue`, and its `method` in words."""
 
     __test__ = False  # not a class for pytest to collect
 
@@ -41,10 +45,11 @@ def _chi_squared(statistic: float, df: int, method: str) -> TestResult:
 
 
 def _require_mle(fit: Fit, test: str) -> None:
+    solution_of(fit, test)
     if fit.objective != "MLE":
         raise ModelError(
             f"{test} needs maximum likelihood fits, and this is a MAP (priors on "
-            f"{listing(fit.description.priors_used)}). Fit with flat=True, or use pf.log_evidence."
+            f"{listing(fit.description.priors_used)}). Fit with flat=True, or use pf.wald_test."
         )
 
 
@@ -60,8 +65,9 @@ def lr_test(small: Fit, large: Fit) -> TestResult:
     df, statistic = round(large.df - small.df), 2 * (large.loglik - small.loglik)
     if df < 1 or not -1e-4 < statistic < np.inf:
         raise ModelError(
-            f"The first fit (df {small.df:g}, log-likelihood {small.loglik:.6g}) must be nested in the "
-            f"second (df {large.df:g}, {large.loglik:.6g}). Check the order, or use pf.compare."
+            f"The first fit (df {small.df:g}, log-likelihood {small.loglik:.6g}) must be nested "
+            f"in the second (df {large.df:g}, {large.loglik:.6g}). Check the order, or use "
+            "pf.compare."
         )
     statistic = statistic if statistic > 1e-7 else 0.0
     with progress("Testing", True):
@@ -84,31 +90,29 @@ def wald_test(fit: Fit, hypothesis: Any, using: Uncertainty | None = None) -> Te
         A dict of values by label, as for `fixed`; or labels or expressions that are zero under
         the null. ``wald_test(small, large)`` tests what `small` holds fixed or leaves out.
     """
+    solution_of(fit, "A Wald test")
     with progress("Testing", True):
         if isinstance(hypothesis, Fit):
             fit, hypothesis = hypothesis, restrictions(fit, hypothesis)
         solution, using = fit.solution("A Wald test"), chosen(fit, using)
         valued = isinstance(hypothesis, Mapping)
         quantities = resolve(solution, list(hypothesis) if valued else hypothesis, "hypothesis")
-        targets = []
-        for quantity, value in zip(
-            quantities, hypothesis.values() if valued else [0.0] * len(quantities), strict=True
-        ):
-            target = np.ravel(as_numbers(value, "`hypothesis`")).astype(float)
-            if len(target) not in (1, len(quantity.labels)):
-                raise ModelError(
-                    f"`hypothesis` has {len(target)} values for {listing(quantity.labels)}."
-                )
-            low, high = quantity.bounds()
-            if not np.all((low < target) & (target < high)):
-                raise ModelError(
-                    f"The null for {listing(quantity.labels)} is not inside its support, where a Wald "
-                    "test does not hold. Use pf.lr_test."
-                )
-            targets.append(np.broadcast_to(target, len(quantity.labels)))
-        return _chi_squared(
-            *using.distance(quantities, np.concatenate(targets)), f"Wald test ({using.kind})"
+        values = hypothesis.values() if valued else [0.0] * len(quantities)
+        targets = np.concatenate(list(map(_target, quantities, values)))
+        return _chi_squared(*using.distance(quantities, targets), f"Wald test ({using.kind})")
+
+
+def _target(quantity: Quantity, value: Any) -> Array:
+    target, labels = np.ravel(as_numbers(value, "`hypothesis`")).astype(float), quantity.labels
+    if len(target) not in (1, len(labels)):
+        raise ModelError(f"`hypothesis` has {len(target)} values for {listing(labels)}.")
+    low, high = quantity.bounds()
+    if not np.all((low < target) & (target < high)):
+        raise ModelError(
+            f"The null for {listing(labels)} is not inside its support, where a Wald test does "
+            "not hold. Use pf.lr_test."
         )
+    return np.broadcast_to(target, len(labels))
 
 
 def score_test(
@@ -130,50 +134,46 @@ def score_test(
     with progress("Testing", True):
         if isinstance(hypothesis, Fit):
             fit, hypothesis = hypothesis, restrictions(fit, hypothesis)
-        null = wide = fit.solution("A score test")
-        if hypothesis is None:
-            problem = wide.problem.with_request(fixed={})
-        else:
-            problem, held = wide.problem, wide.problem.request.fixed
-            listed = [hypothesis] if isinstance(hypothesis, str) else hypothesis
-            added = dict(listed) if isinstance(listed, Mapping) else dict.fromkeys(listed, 0.0)
-            narrow = problem.with_request(fixed={**held, **added})
-            null = refit(narrow, wide.maximum.x, wide.anchor).solution("A score test")
+        problem, null = _under_null(fit.solution("A score test"), hypothesis)
         face, x = build_face(problem, null.maximum.x), null.maximum.x
         df = len(face.free) - len(null.face.free)
         if df < 1:
             raise ModelError(
                 "There is nothing to test: give a `hypothesis`, or a fit with `fixed` values."
             )
-        at = face(x[face.free], 2)
-        on_edge = np.abs(x[face.free][np.isfinite(face.stride)]).max(initial=0) >= 29
+        on_edge = np.abs(x[face.free][np.isfinite(face.stride)]).max(initial=0) >= EDGE - 1
         if on_edge or not null.maximum.is_regular or problem.assembly.used or null.is_kinked:
             raise ModelError(
-                "A score test needs a smooth, regular MLE inside the support under the null. Use pf.lr_test."
+                "A score test needs a smooth, regular MLE inside the support under the null. "
+                "Use pf.lr_test."
             )
-        information = -dense(at.hessian) + _transform_bend(problem, face, x, at.gradient)
+        at, tangent = face(x[face.free], 2), dense(face.tangent(x))
         if kind == "expected":
-            information = expected_information(
-                null, dense(face.tangent(x)), 200, generator(random_seed)
-            ).mean(0)
+            information = expected_information(null, tangent, 200, generator(random_seed)).mean(0)
+        else:
+            gradient = np.zeros(len(x))
+            gradient[face.free] = at.gradient
+            information = transform_bend(problem, x, gradient, tangent) - dense(at.hessian)
         try:
             root = inverse_root(information, "")
         except ModelError:
             raise ModelError(
-                'The information is not positive definite under the null. Use kind="expected" or pf.lr_test.'
+                "The information is not positive definite under the null. Use pf.lr_test"
+                + (' or kind="expected".' if kind == "observed" else ".")
             ) from None
         return _chi_squared(float(np.sum((at.gradient @ root) ** 2)), df, f"Score test ({kind})")
 
 
-def _transform_bend(problem: Any, face: Any, x: Any, gradient: Any) -> Any:
-    """What the transforms add to the Hessian away from a maximum, to leave the natural one."""
-    tangent, bend = dense(face.tangent(x)), 0.0
-    terms = [problem.quantity(name) for name in problem.visible]
-    slopes = np.vstack([term.jacobian(x) @ tangent for term in terms])
-    scale = np.linalg.norm(slopes, axis=1) + 1e-300
-    pulls = np.linalg.lstsq(slopes.T / scale, gradient)[0] / scale
-    for term, pull in zip(
-        terms, np.split(pulls, np.cumsum([t.count for t in terms])), strict=False
-    ):
-        bend = bend + term.evaluate(x, 2, pull, tangent).hessian
-    return bend
+def _under_null(solution: Solution, hypothesis: Any) -> tuple[Problem, Solution]:
+    """The problem without the restrictions, and the maximum with them."""
+    problem = solution.problem
+    held = problem.request.fixed
+    if hypothesis is None:
+        discrete = {n for n, own in problem.graph.unknowns.items() if own.is_discrete}
+        return problem.with_request(fixed={n: held[n] for n in discrete & set(held)}), solution
+    if not isinstance(hypothesis, Mapping):
+        if callable(hypothesis):
+            raise ModelError("A score test takes labels. Make the expression a Deterministic.")
+        hypothesis = dict.fromkeys(names_in(hypothesis), 0.0)
+    narrow = problem.with_request(fixed={**held, **by_name(hypothesis)})
+    return problem, refit(narrow, solution.maximum.x, solution.anchor).solution("A score test")

@@ -40,9 +40,13 @@ class Likelihood:
             raise ModelError(f"The point names {listing(unknown)}, which the model does not have.")
         x = parameters.start.copy()
         for name in read:
-            x[parameters.spans[name]] = parameters.shaped(name, point[name], "point").ravel()
+            values = parameters.shaped(name, point[name], "point").ravel()
+            if np.isnan(values).any():
+                raise ModelError(f"The point has NaN for `{name}`.")
+            x[parameters.spans[name]] = values
         with quietly():
-            joint.audit(x) if order else None
+            if order:
+                joint.audit(x)
             found = joint.evaluate(x, order, np.arange(len(x)))
         if order and not np.isfinite(found.value):
             raise ModelError(
@@ -74,10 +78,11 @@ class Likelihood:
     def _some(self, rows: Any) -> Joint:
         if whole := self._problem.assembly.indivisible:
             raise ModelError(f"`{whole[0]}` is one joint density, so it has no score by rows.")
+        self._problem.require_in_memory("A score by `rows`")
+        if not isinstance(rows, slice):
+            rows = np.atleast_1d(rows) if np.size(rows) else slice(0)
         try:
-            picked: Array = np.arange(self._joint.units)[
-                rows if isinstance(rows, slice) else np.atleast_1d(rows)
-            ]
+            picked: Array = np.arange(self._joint.units)[rows]
         except IndexError as error:
             raise ModelError(f"`rows` must pick among {self._joint.units} rows: {error}") from error
         units, times = np.unique(picked, return_counts=True)
@@ -104,7 +109,8 @@ def likelihood(
         problem = pose(model, request, by_name(data), transformed=False)
     if undeclared := problem.undeclared:
         raise ModelError(
-            f'Say whether `{undeclared[0]}` is likelihood or prior, with potentials={{"{undeclared[0]}": ...}}.'
+            f"Say whether `{undeclared[0]}` is likelihood or prior, with "
+            f'potentials={{"{undeclared[0]}": ...}}.'
         )
     if continuous := [
         name for name in request.fixed if name.partition("[")[0] in problem.parameters.names

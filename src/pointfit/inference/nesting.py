@@ -1,6 +1,7 @@
 """Whether two fits can be compared, and how the smaller sits inside the larger."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from pointfit.estimation.result import Fit
 from pointfit.estimation.solution import Solution
 from pointfit.graph.labels import Axes
 from pointfit.numerics.newton import ascend
+from pointfit.numerics.types import Array, dense
+from pointfit.objective.face import Face
 
 _FAR = 16.0  # on a log scale, near enough to the edge for the likelihood to have settled
 
@@ -23,12 +26,13 @@ def require_comparable(fits: Sequence[Fit]) -> None:
     if len({fit.description.data_digest for fit in fits}) > 1:
         sizes = listing(f"{fit.nobs:g}" for fit in fits)
         raise ModelError(
-            f"The fits are to different data (observations or weights differ; n = {sizes}), so their "
-            "likelihoods cannot be compared."
+            f"The fits are to different data (observations or weights differ; n = {sizes}), so "
+            "their likelihoods cannot be compared."
         )
     if len({fit.description.restricted_df for fit in fits}) > 1:
         raise ModelError(
-            "REML likelihoods compare only between fits with the same fixed effects. Take those out of `integrate`."
+            "REML likelihoods compare only between fits with the same fixed effects. "
+            "Take those out of `integrate`."
         )
 
 
@@ -51,19 +55,15 @@ def _held(solution: Solution) -> dict[str, float]:
 
 
 def restrictions(small: Fit, large: Fit) -> dict[str, float]:
-    """The values at which `large` becomes `small`: what that holds fixed, and zero for what it lacks."""
+    """The values at which `large` becomes `small`: what that holds, and zero for what it lacks."""
     require_comparable([small, large])
     inner, outer = small.solution("This test"), large.solution("This test")
     known, already = _elements(small), _held(outer)
     found = {label: 0.0 for label in _elements(large) if label not in known} | _held(inner)
     found = {label: value for label, value in found.items() if label not in already}
     problem, values = outer.problem, _elements(large) | known | found
-    point = {
-        n: np.reshape(
-            [values[s] for s in problem.parameters.axes[n].labels], problem.parameters.axes[n].shape
-        )
-        for n in problem.visible
-    }
+    axes = [problem.parameters.axes[name] for name in problem.visible]
+    point = {own.name: np.reshape([values[s] for s in own.labels], own.shape) for own in axes}
     try:
         x = problem.parameters.place(
             problem.binding, outer.maximum.x, point, "the smaller fit", edges=True
@@ -73,44 +73,55 @@ def restrictions(small: Fit, large: Fit) -> dict[str, float]:
         nested = False
     if not (found and nested):
         raise ModelError(
-            "The first fit is not the second with some values fixed or zero. State the restriction "
-            'on the larger fit, as in (large, {"beta[2]": 0}), or use pf.lr_test.'
+            "The first fit is not the second with some values fixed or zero. State the "
+            'restriction on the larger fit, as in (large, {"beta[2]": 0}), or use pf.lr_test.'
         )
     return found
 
 
 def boundary_parameters(small: Fit, large: Fit) -> list[str]:
     """Labels of `large` that must be at an end of their support for it to become `small`."""
-    solution = large.solution("A likelihood-ratio test")
-    problem, held, known = (
-        solution.problem,
-        _held(small.solution("A likelihood-ratio test")),
-        _elements(small),
-    )
-    already, found = _held(solution), []
-    for name in problem.visible:
-        if problem.graph.unknowns[name].transform is None:
-            continue
-        slopes = problem.quantity(name).jacobian(solution.x)
-        rows = zip(
-            problem.parameters.axes[name].labels, *problem.support(name, solution.x), strict=True
+    inner, outer = (fit.solution("A likelihood-ratio test") for fit in (small, large))
+    ours, theirs, held = _bounded(inner), _bounded(outer), _held(inner)
+    found = [label for label, own in theirs.items() if held.get(label) in (own.low, own.high)]
+    has_effects = bool(len(outer.face.objective.hidden))
+    lost = len(inner.maximum.geometry.ridges) > len(outer.maximum.geometry.ridges)
+    # A correlation has an interior null. The rest may be new, or the smaller fit's by other names.
+    known, common = _elements(small), _elements(large)
+    added = [label for label, own in theirs.items() if label not in known and own.low >= 0]
+    if len(added) > sum(label not in common and own.low >= 0 for label, own in ours.items()):
+        for label in added:
+            if (edge := _edge(outer, theirs[label].coordinate, small.loglik)) is not None:
+                found.append(label)
+                lost = lost or (not has_effects and _loses_parameters(outer, *edge))
+    # The correlations of an effect with no variance are lost too, but its covariances are not.
+    if lost and not has_effects:
+        raise ModelError(
+            "Some parameters of the larger model mean nothing under the null, as a mixture "
+            "component's do at weight zero, so the statistic is not chi-squared. Use pf.compare."
         )
-        for i, (label, low, high) in enumerate(rows):
-            if label in already:
-                continue
-            if label in held:
-                at_edge = held[label] in (low, high)
-            else:
-                # A correlation has an interior null; for the rest, see whether an edge fits as well.
-                j = int(abs(slopes[[i]]).argmax())
-                at_edge = (
-                    label not in known and low >= 0 and _edge_reaches(solution, j, small.loglik)
-                )
-            found += [label] if at_edge else []
     return found
 
 
-def _edge_reaches(solution: Solution, j: int, level: float) -> bool:
+class _Bounded(NamedTuple):
+    low: float
+    high: float
+    coordinate: int  # the one that moves it most
+
+
+def _bounded(solution: Solution) -> dict[str, _Bounded]:
+    """The elements that are not held, of the variables that have a transform."""
+    problem, held, found = solution.problem, _held(solution), {}
+    for name in problem.visible:
+        if problem.graph.unknowns[name].transform is not None:
+            leading = dense(abs(problem.quantity(name).jacobian(solution.x)).argmax(axis=1))
+            rows = zip(*problem.support(name, solution.x), leading.ravel(), strict=True)
+            found |= dict(zip(problem.parameters.axes[name].labels, rows, strict=True))
+    return {label: _Bounded(*row) for label, row in found.items() if label not in held}
+
+
+def _edge(solution: Solution, j: int, level: float) -> tuple[Face, Array] | None:
+    """A point with coordinate `j` at an end of its range that fits as well as `level`."""
     for side in (-1, 1):
         x = solution.maximum.x.copy()
         for distance in np.linspace(4, _FAR, 4):
@@ -122,5 +133,14 @@ def _edge_reaches(solution: Solution, j: int, level: float) -> bool:
             x = face.point(summit.z)
         else:
             if summit.value > level - 0.01:
-                return True
-    return False
+                return face, x
+    return None
+
+
+def _loses_parameters(solution: Solution, face: Face, x: Array) -> bool:
+    """Whether a coordinate that the data determine at the maximum has no curvature at `x`."""
+    top = solution.maximum.x
+    before = face.holding(top, np.empty(0, int))(top[face.free], 2).hessian.diagonal()
+    after = face(x[face.free], 2).hessian.diagonal()
+    stayed = np.isinf(face.stride) | (np.abs(x - top)[face.free] < 4)
+    return bool(np.any(stayed & (np.abs(after) < 1e-4 * np.abs(before))))

@@ -1,5 +1,6 @@
 """Sets a fit's normal approximation beside the full posterior."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +15,13 @@ from pointfit.estimation.result import Fit, as_html, as_text
 from pointfit.estimation.solution import Solution
 from pointfit.inference.covariance import Covariance
 from pointfit.inference.draws import SAMPLE_DIMS, importance_sample, posterior_problem
-from pointfit.inference.quantities import resolve
+from pointfit.inference.quantities import resolve, solution_of
 from pointfit.inference.sampling import sample_posterior
+from pointfit.inference.uncertainty import critical_value
+from pointfit.numerics.types import Array
 
 _SHIFT, _RATIO = 0.25, 1.15  # the differences that start to matter for an interval
-_SMALL = 100
+_MOST_EFFECTS, _MOST_DERIVED = 100, 20  # values of a variable, for it to be in the table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,32 +59,38 @@ class PosteriorComparison:
 def compare_posterior(
     fit: Fit, idata: Any = None, *, ci_prob: float = 0.95, **sample_kwargs: Any
 ) -> PosteriorComparison:
-    """Check the fit against NUTS, which is run from the fit unless `idata` has a posterior already.
+    """Check the fit against NUTS, which is run from the fit unless `idata` has a posterior.
 
-    The approximation holds for a value if the estimate is within 0.25 posterior standard deviations
-    of the posterior mean and the spreads agree within 15%. It fails only if it misses by more than
-    Monte Carlo error. Other keywords go to `pymc.sample`.
+    The approximation holds for a value if the estimate is within 0.25 posterior standard
+    deviations of the posterior mean and the spreads agree within 15%. It fails only if it misses
+    by more than Monte Carlo error. Other keywords go to `pymc.sample`.
     """
-    solution = fit.solution("pf.compare_posterior")
+    solution = solution_of(fit, "pf.compare_posterior")
+    solution.problem.require_in_memory("pf.compare_posterior")
+    critical_value(ci_prob)
     if idata is not None and set(sample_kwargs) - {"random_seed", "progressbar"}:
         raise ModelError("Give either `idata` or options for the sampler, not both.")
+    is_own = idata is None
     with quietly():
-        if idata is None:
+        if is_own:
             idata = sample_posterior(solution, **{"random_seed": 0} | sample_kwargs)
         _require_match(solution, idata)
         table = _table(fit, solution, idata["posterior"], ci_prob)
         pareto_k = _pareto_k(solution)
-    stats = idata["sample_stats"] if "sample_stats" in idata else {}
+    stats: Any = idata.get("sample_stats", {})
     divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
     holds = bool((table["verdict"] == "holds").all() and not divergences)
-    return PosteriorComparison(
-        table, pareto_k, holds, _verdict(fit, table, pareto_k, divergences), idata
-    )
+    lines = [*_verdict(table), *_remarks(fit, pareto_k, divergences, is_own)]
+    return PosteriorComparison(table, pareto_k, holds, "\n".join(lines), idata)
 
 
 def _require_match(solution: Solution, idata: Any) -> None:
     problem = solution.problem
-    if "posterior" not in idata or "approximation" in idata["posterior"].attrs:
+    if (
+        not isinstance(idata, xr.DataTree)
+        or "posterior" not in idata
+        or "approximation" in idata["posterior"].attrs
+    ):
         raise ModelError(
             "`idata` needs a posterior from a sampler, such as the result of pm.sample."
         )
@@ -93,65 +102,58 @@ def _require_match(solution: Solution, idata: Any) -> None:
             raise ModelError(
                 f"`idata` has no draws of `{name}` in the fit's shape, so it is from another model."
             )
-    for name, own in problem.binding.responses.items() if "observed_data" in idata else ():
-        other = idata["observed_data"].data_vars.get(name)
-        if other is not None and not (
-            other.size == own.size and np.allclose(other.values.ravel(), own.ravel())
-        ):
-            raise ModelError(f"`idata` was sampled with other values of `{name}` than the fit's.")
+    binding = problem.binding
+    containers = {name: binding.inputs.get(var) for name, var in problem.graph.containers.items()}
+    for group, arrays in (("observed_data", binding.responses), ("constant_data", containers)):
+        for name, other in idata[group].data_vars.items() if group in idata else ():
+            own = arrays.get(name)
+            if isinstance(own, np.ndarray) and not (
+                other.size == own.size and np.allclose(other.values.ravel(), own.ravel(), atol=0)
+            ):
+                raise ModelError(f"`idata` was sampled with other values of `{name}` than the fit.")
 
 
 def _table(fit: Fit, solution: Solution, posterior: Any, ci_prob: float) -> pd.DataFrame:
     problem = solution.problem
-    small = [
-        n
-        for n in problem.reported
-        if n not in problem.graph.unknowns and fit.estimate[n].size <= _SMALL
-    ]
-    effects = [
-        n
-        for n in problem.parameters.names
-        if n not in problem.visible and fit.estimate[n].size <= _SMALL
-    ]
-    names = [name for name in problem.visible + effects + small if name in posterior]
-    table = (
-        Covariance(fit, "observed")
-        .tabulate(resolve(solution, names, "var_names"), ci_prob)
-        .drop(columns=["z", "p"])
-    )
-    arrays = [posterior[name].transpose(*SAMPLE_DIMS, ...).values for name in names]
-    draws = (
-        np.concatenate([a.reshape(*a.shape[:2], -1) for a in arrays], axis=-1)
-        .transpose(2, 0, 1)
-        .astype(float)
-    )
-    varies = (table["se"] != 0).to_numpy() & (np.ptp(draws, axis=(1, 2)) > 0) | (
-        table["se"] > 0
-    ).to_numpy()
-    table, draws = table[varies].copy(), draws[varies]
+    most = dict.fromkeys(problem.visible, np.inf)
+    for name in problem.reported:
+        most.setdefault(name, _MOST_EFFECTS if name in problem.graph.unknowns else _MOST_DERIVED)
+    names = [name for name in most if name in posterior and fit.estimate[name].size <= most[name]]
+    table = Covariance(fit, "observed").tabulate(resolve(solution, names, "var_names"), ci_prob)
+    arrays = [posterior[name].transpose(..., *SAMPLE_DIMS).values for name in names]
+    draws = np.concatenate([a.reshape(-1, *a.shape[-2:]) for a in arrays]).astype(float)
+    se = table["se"].to_numpy()
+    varies = (se > 0) | (np.isnan(se) & (np.ptp(draws, axis=(1, 2)) > 0))
+    return _beside(table[varies].drop(columns=["z", "p"]), draws[varies], ci_prob)
+
+
+def _beside(table: pd.DataFrame, draws: Array, ci_prob: float) -> pd.DataFrame:
+    """The table with the posterior's columns, from draws by row, chain and draw."""
     mean, sd = draws.mean((1, 2)), draws.std((1, 2), ddof=1)
     lower, upper = np.quantile(draws, [0.5 - ci_prob / 2, 0.5 + ci_prob / 2], axis=(1, 2))
+    chains = draws
+    if draws.shape[1] == 1:
+        chains = draws[..., : draws.shape[2] // 2 * 2].reshape(len(draws), 2, -1)
     table = table.assign(
-        posterior_mean=mean, posterior_sd=sd, posterior_lower=lower, posterior_upper=upper
+        posterior_mean=mean,
+        posterior_sd=sd,
+        posterior_lower=lower,
+        posterior_upper=upper,
+        shift=(table["estimate"] - mean) / sd,
+        ratio=table["se"] / sd,
+        ess=array_stats.ess(draws),
+        r_hat=array_stats.rhat(chains),
     )
-    table = table.assign(
-        shift=(table["estimate"] - mean) / sd, ratio=table["se"] / sd, ess=array_stats.ess(draws)
-    )
-    halves = (
-        draws
-        if draws.shape[1] > 1
-        else draws[..., : draws.shape[2] // 2 * 2].reshape(len(draws), 2, -1)
-    )
-    table["r_hat"] = array_stats.rhat(halves)
-    excess = [table["shift"].abs() - _SHIFT, np.abs(np.log(table["ratio"])) - np.log(_RATIO)]
-    errors = [array_stats.mcse(draws, method=method) / sd for method in ("mean", "sd")]
-    beyond = ~(excess[0] < 2 * errors[0]) | ~(excess[1] < np.minimum(2 * errors[1], 0.3))
-    reliable = (table["r_hat"] < 1.05) & (table["ess"] > 100)
-    within = (excess[0] < 0) & (excess[1] < 0)
-    table["verdict"] = np.where(
-        reliable & within, "holds", np.where(reliable & beyond, "fails", "unclear")
-    )
-    return table
+    shift, ratio = table["shift"].abs() - _SHIFT, np.abs(np.log(table["ratio"])) - np.log(_RATIO)
+    of_mean, of_sd = (array_stats.mcse(draws, method=method) / sd for method in ("mean", "sd"))
+    # A tail so heavy that the spread itself is uncertain is a failure in its own right.
+    beyond = ~((shift < 2 * of_mean) & (ratio < np.minimum(2 * of_sd, 0.3)))
+    outcomes = [~_is_reliable(table), (shift < 0) & (ratio < 0), beyond]
+    return table.assign(verdict=np.select(outcomes, ["unclear", "holds", "fails"], "unclear"))
+
+
+def _is_reliable(table: pd.DataFrame) -> pd.Series:
+    return (table["r_hat"] < 1.05) & (table["ess"] > 100)
 
 
 def _pareto_k(solution: Solution) -> float:
@@ -167,49 +169,44 @@ def _pareto_k(solution: Solution) -> float:
     return 0.0 if np.ptp(ratios) < 1e-3 else float(array_stats.psislw(-ratios)[1])
 
 
-def _verdict(fit: Fit, table: pd.DataFrame, pareto_k: float, divergences: int) -> str:
-    by_verdict = {word: table[table["verdict"] == word] for word in ("holds", "fails", "unclear")}
-    lines = []
-    if len(by_verdict["holds"]):
-        where = (
-            "every parameter"
-            if len(by_verdict["holds"]) == len(table)
-            else listing(by_verdict["holds"].index)
-        )
-        lines.append(f"The normal approximation holds for {where}.")
-    if len(failing := by_verdict["fails"]):
+def _verdict(table: pd.DataFrame) -> Iterator[str]:
+    holds, fails, unclear = (table[table["verdict"] == w] for w in ("holds", "fails", "unclear"))
+    if len(holds):
+        where = "every parameter" if len(holds) == len(table) else listing(holds.index)
+        yield f"The normal approximation holds for {where}" + "." * (not where.endswith("."))
+    if len(fails):
         details = (
             f"{label} (shift {row['shift']:+.2f} sd, spread ratio {row['ratio']:.2f})"
             if row["se"] > 0
             else f"{label} (no Wald error)"
-            for label, row in failing.iterrows()
+            for label, row in fails.iterrows()
         )
-        lines.append(
-            f"The normal approximation does not hold for {listing(details)}: report the posterior or a profile."
+        yield (
+            f"The normal approximation does not hold for {listing(details)}: report the "
+            "posterior or a profile."
         )
-    if len(unclear := by_verdict["unclear"]):
-        poor = not ((unclear["r_hat"] < 1.05) & (unclear["ess"] > 100)).all()
-        reason = (
-            "the sampler has not converged (see r_hat and ess)"
-            if poor
-            else "the difference is near the limit, within Monte Carlo error"
-        )
-        lines.append(f"It is unclear for {listing(unclear.index)}: {reason}. Take more draws.")
+    if len(unclear):
+        reason = "the sampler has not converged (see r_hat and ess)"
+        if _is_reliable(unclear).all():
+            reason = "the difference is near the limit, within Monte Carlo error"
+        yield f"It is unclear for {listing(unclear.index)}: {reason}. Take more draws."
+
+
+def _remarks(fit: Fit, pareto_k: float, divergences: int, is_own: bool) -> Iterator[str]:
+    request = fit.solution("pf.compare_posterior").problem.request
     if divergences:
-        lines.append(
-            f"The sampler had {divergences} divergences, so its posterior may itself be wrong."
-        )
+        yield f"The sampler had {divergences} divergences, so its posterior may itself be wrong."
     if not np.isnan(pareto_k):
-        quality = (
-            "close to the joint posterior"
-            if pareto_k < 0.7
-            else "too light in the tails to stand in for the joint posterior"
-        )
-        lines.append(f"Pareto k is {pareto_k:.2f}: the approximation is {quality}.")
+        quality = "close to" if pareto_k < 0.7 else "too light in the tails to stand in for"
+        yield f"Pareto k is {pareto_k:.2f}: the approximation is {quality} the joint posterior."
     if dropped := fit.description.priors_dropped:
-        lines.append(
-            f"The fit dropped the priors of {listing(dropped)}, which the sampler keeps; a difference may come from them."
+        yield (
+            f"The fit dropped the priors of {listing(dropped)}, which the sampler keeps; a "
+            "difference may come from them."
         )
-    if "Jeffreys" in fit.description.priors_used:
-        lines.append("The fit has the Jeffreys penalty, which the sampler lacks.")
-    return "\n".join(lines)
+    if request.jeffreys:
+        yield "The fit has the Jeffreys penalty, which the sampler lacks."
+    if not is_own and (request.fixed or request.weights is not None):
+        yield "The fit has `fixed` values or weights, which `idata` may lack."
+    if len(fit.modes) > 1:
+        yield f"The fit found {len(fit.modes)} modes, and the sampler may have seen only one."

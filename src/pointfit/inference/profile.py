@@ -13,7 +13,8 @@ from pointfit.estimation.fitting import refit
 from pointfit.estimation.progress import progress, quietly
 from pointfit.estimation.result import Fit
 from pointfit.estimation.walks import BetterPoint
-from pointfit.inference.quantities import Quantity, resolve
+from pointfit.inference.quantities import Quantity, resolve, solution_of
+from pointfit.inference.shortcut import direct_ends, has_shortcut
 from pointfit.inference.tracing import Axis, End, Path
 from pointfit.inference.uncertainty import Uncertainty, critical_value
 from pointfit.numerics.types import Array
@@ -24,38 +25,51 @@ class _Trace:
 
     def __init__(self, quantity: Quantity) -> None:
         self.quantity, self.axis = quantity, Axis(quantity)
-        step = self.axis.sign * self.axis.unit
-        self.paths = [Path([quantity], [self.axis], np.array([side * step])) for side in (-1, 1)]
+        self._ends: dict[float, list[End]] = {}
+
+    @cached_property
+    def paths(self) -> dict[int, Path]:
+        step = np.array([self.axis.sign * self.axis.unit])
+        return {side: Path([self.quantity], [self.axis], side * step) for side in (-1, 1)}
 
     def ends(self, depth: float) -> list[End]:
-        axis, found = self.axis, []
-        for side, path, bound in zip(
-            (-1, 1), self.paths, (axis.link.low[0], axis.link.high[0]), strict=True
-        ):
-            if axis.is_fixed:
-                found.append(End(axis.estimate, "fixed"))
-            elif axis.estimate in (bound, side * np.inf):
-                found.append(End(axis.estimate, "limit"))
-            else:
-                s, status = path.reach(depth)
-                value = (
-                    bound
-                    if status == "unbounded"
-                    else np.nan
-                    if status == "failed"
-                    else path.position(s)[0]
-                )
-                found.append(End(float(value), status))
-        return found
+        if depth not in self._ends:
+            axis, solution = self.axis, self.quantity.solution
+            places: list[float | None] = [None, None]
+            if axis.coordinate is not None and has_shortcut(solution):
+                places = direct_ends(solution, axis.coordinate, depth)[:: int(axis.sign)]
+            self._ends[depth] = [
+                self._follow(side, depth) if place is None else End(axis.natural(place), "ok")
+                for side, place in zip((-1, 1), places, strict=True)
+            ]
+        return self._ends[depth]
+
+    def _follow(self, side: int, depth: float) -> End:
+        axis = self.axis
+        bound = float((axis.link.low if side < 0 else axis.link.high)[0])
+        if axis.is_fixed:
+            return End(axis.estimate, "fixed")
+        if axis.estimate in (bound, side * np.inf):
+            return End(axis.estimate, "limit")
+        s, status = self.paths[side].reach(depth)
+        if status in ("ok", "edge"):
+            return End(self.paths[side].position(s)[0], status)
+        return End(bound if status == "unbounded" else np.nan, status)
 
     def curve(self, depth: float, points: int) -> tuple[Array, Array]:
         """Places on the unbounded scale, in ascending order of value, and their signed depths."""
-        found = {}
-        for side, path, end in zip((-1, 1), self.paths, self.ends(depth), strict=True):
-            if end.status in ("ok", "edge", "unbounded"):
-                last = min(path.reach(depth)[0], 8.0 if end.status == "unbounded" else np.inf)
-                found |= {side * s: side * path.depth(s) for s in np.linspace(0, last, points)}
-        s, depths = np.array(sorted(found.items()) or [(0.0, 0.0)]).T
+        found = {0.0: 0.0}
+        for (side, path), end in zip(self.paths.items(), self.ends(depth), strict=True):
+            if end.status not in ("ok", "edge", "unbounded"):
+                continue
+            last = 8.0 if end.status == "unbounded" else path.reach(depth)[0]
+            places = np.linspace(0, last, points // 2)
+            # Near a limit the curve is flat for most of the way, so the rest go where it falls.
+            while len(places) < points:
+                i = np.nan_to_num(np.abs(np.diff(list(map(path.depth, places))))).argmax()
+                places = np.insert(places, i + 1, places[i : i + 2].mean())
+            found |= {side * s: side * path.depth(s) for s in places}
+        s, depths = np.array(sorted(found.items())).T
         return self.axis.origin + s * self.axis.sign * self.axis.unit, depths
 
 
@@ -102,15 +116,9 @@ class Profile(Uncertainty):
     def table(self) -> pd.DataFrame:
         rows = {}
         for quantity, i in self._elements:
-            lower, upper = self._ends(quantity, i, self.ci_prob)
+            values, statuses = zip(*self._ends(quantity, i, self.ci_prob), strict=True)
             estimate = self._trace(quantity, i).axis.estimate
-            rows[quantity.labels[i]] = (
-                estimate,
-                lower.value,
-                upper.value,
-                lower.status,
-                upper.status,
-            )
+            rows[quantity.labels[i]] = [estimate, *values, *statuses]
         columns = ["estimate", "lower", "upper", "lower_status", "upper_status"]
         found = pd.DataFrame.from_dict(rows, "index", columns=columns)
         if self.better is not None:
@@ -141,7 +149,7 @@ class Profile(Uncertainty):
     def contour(
         self, first: Any, second: Any, ci_prob: float | None = None, points: int = 48
     ) -> pd.DataFrame:
-        """The edge of the joint confidence region of two labels or expressions, as a closed ring."""
+        """The edge of the joint confidence region of two labels or expressions, as a ring."""
         with quietly():
             pair = resolve(self._solution, [first, second], "contour")
             if any(len(quantity.labels) != 1 for quantity in pair):
@@ -196,25 +204,20 @@ class Profile(Uncertainty):
                 raise ModelError(
                     "A fixed value, or a null on the edge of the support, needs pf.lr_test."
                 )
-        path = Path(
-            elements,
-            axes,
-            np.array(
-                [
-                    a.link.forward(np.array([t]))[0] - a.origin
-                    for a, t in zip(axes, targets, strict=True)
-                ]
-            ),
-        )
+        pairs = zip(axes, targets, strict=True)
+        way = np.array([axis.link.forward(np.array([t]))[0] - axis.origin for axis, t in pairs])
+        path = Path(elements, axes, way)
         depth = [self._guarded(path.depth, s) for s in (0.25, 0.5, 1.0)][-1]
         if np.isnan(depth):
             raise ModelError(
                 "No maximum was found under the hypothesis. Fit it with `fixed=` for pf.lr_test."
             )
-        slopes = np.array([axis.slopes * axis.unit**-1 for axis in axes])
-        return depth**2, int(
-            np.linalg.matrix_rank(self._solution.face.pull(self._solution.maximum.x, slopes))
-        )
+        slopes = np.array([axis.slopes / axis.unit for axis in axes])
+        if self._solution.maximum.is_regular and self._solution.spread.root.size:
+            slopes = slopes @ self._solution.spread.root
+        else:
+            slopes = self._solution.face.pull(self._solution.maximum.x, slopes)
+        return depth**2, int(np.linalg.matrix_rank(slopes))
 
     def __repr__(self) -> str:
         note = "" if self.better is None else "\nA higher maximum was found: go on from `.better`."
@@ -232,7 +235,7 @@ def profile(
         Names, labels such as ``"beta[1]"``, or expressions as for `derive`. By default, every
         variable that was maximised.
     """
-    solution = fit.solution("A profile")
+    solution = solution_of(fit, "A profile")
     critical_value(ci_prob)
     if solution.maximum.exact_fit:
         raise ModelError(

@@ -1,22 +1,35 @@
 """What the user asks about: a variable, one of its elements, or any expression of them."""
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, KeysView, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import pytensor.tensor as pt
+import xarray as xr
 from pymc.pytensorf import rvs_in_graph
 
 from pointfit.errors import ModelError, listing
-from pointfit.estimation.datasets import Readings
+from pointfit.estimation.datasets import LARGE, Readings, labelled
+from pointfit.estimation.progress import quietly
+from pointfit.estimation.result import Fit
 from pointfit.estimation.solution import Reading, Solution
 from pointfit.graph.labels import Axes
 from pointfit.graph.structure import building
+from pointfit.numerics.special import strong_product
 from pointfit.numerics.spread import Spread
 from pointfit.numerics.types import Array
+from pointfit.objective.composite import row_core
 from pointfit.objective.support import formula_bounds
 from pointfit.objective.term import Term
+
+
+def solution_of(fit: Fit, purpose: str) -> Solution:
+    if not isinstance(fit, Fit):
+        raise ModelError(f"{purpose} needs the result of pf.fit, not a {type(fit).__name__}.")
+    return fit.solution(purpose)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +41,7 @@ class Quantity:
     term: Term
     name: str | None = None
     rows: Array | None = None
+    limits: tuple[float, float] | None = None  # where they are known better than from the formula
 
     def read(self, spread: Spread | None = None) -> Reading:
         if self.name is None:
@@ -35,32 +49,49 @@ class Quantity:
         return Reading(*(part[self.rows] for part in Readings(self.solution, spread)[self.name]))
 
     def bounds(self) -> tuple[Array, Array]:
+        if self.limits is not None:
+            return np.full(self.term.count, self.limits[0]), np.full(
+                self.term.count, self.limits[1]
+            )
         if self.name is None:
-            return formula_bounds(self.term)
+            return _scaled_bounds(self.term, self.solution.x)
         low, high = self.solution.problem.support(self.name, self.solution.x)
         return low[self.rows], high[self.rows]
 
     def element(self, i: int) -> "Quantity":
         rows = None if self.rows is None else self.rows[i : i + 1]
         term = self.term if self.term.count == 1 else self.term.take(slice(i, i + 1))
-        return Quantity(self.solution, self.labels[i : i + 1], term, self.name, rows)
+        return replace(self, labels=self.labels[i : i + 1], term=term, rows=rows)
+
+
+def _scaled_bounds(term: Any, x: Array) -> tuple[Array, Array]:
+    """The formula's bounds, row by row where data multiply it, as the trials do in n * p."""
+    core = row_core(term)
+    if core is None or core.formula.op != "mul":
+        return formula_bounds(term)
+    factor, rest = sorted(core.formula.args, key=lambda arg: arg.unknowns)
+    if factor.unknowns:
+        return formula_bounds(term)
+    ends = strong_product(
+        term.with_formula(factor).rows(x), np.array(formula_bounds(term.with_formula(rest)))
+    )
+    return ends.min(0), ends.max(0)
 
 
 def resolve(
     solution: Solution, given: Any, argument: str, title: str = "derived"
 ) -> list[Quantity]:
     """Labels, PyTensor expressions or functions of the variables; alone, in a list or by name."""
-    if isinstance(given, Mapping):
-        return [
-            q for key, item in given.items() for q in resolve(solution, item, argument, str(key))
-        ]
+    if isinstance(given, pd.Index | KeysView):
+        given = list(given)
     if isinstance(given, list | tuple):
-        titles = [title if len(given) == 1 else f"{title}_{i}" for i in range(len(given))]
-        return [
-            q
-            for item, own in zip(given, titles, strict=True)
-            for q in resolve(solution, item, argument, own)
-        ]
+        titles = [title] if len(given) == 1 else [f"{title}_{i}" for i in range(len(given))]
+        given = dict(zip(titles, given, strict=True))
+    if isinstance(given, Mapping):
+        if not given:
+            raise ModelError(f"`{argument}` is empty. Give a name, a label or an expression.")
+        found = (resolve(solution, item, argument, str(key)) for key, item in given.items())
+        return [quantity for own in found for quantity in own]
     problem = solution.problem
     if problem.graph.variables.get(getattr(given, "name", None)) is given:
         given = given.name
@@ -72,12 +103,28 @@ def resolve(
     return [_expression(solution, given, argument, title)]
 
 
+def by_variable(solution: Solution, compute: Callable[[Quantity], Array]) -> xr.Dataset:
+    """A value for each element of each reported variable; large ones are computed on first use."""
+    axes = solution.problem.parameters.axes
+    with quietly():
+        return labelled(
+            solution,
+            lambda name: compute(resolve(solution, name, "var_names")[0]),
+            lambda name: axes[name].size > LARGE,
+        )
+
+
 def _expression(solution: Solution, given: Any, argument: str, title: str) -> Quantity:
     problem, graph = solution.problem, solution.problem.graph
     with building():
         if callable(given):
             wanted = list(inspect.signature(given).parameters)
             by_name = set(wanted) <= set(graph.variables)
+            if not by_name and len(wanted) > 1:
+                raise ModelError(
+                    f"`{argument}` has arguments named {listing(wanted)}, but the model's "
+                    f"variables are {listing(graph.variables, 12)}."
+                )
             given = given(*map(graph.variables.get, wanted)) if by_name else given(graph.variables)
         given = pt.stack(list(given)) if isinstance(given, list | tuple) else given
     if not hasattr(given, "owner"):

@@ -10,10 +10,9 @@ from pointfit.estimation.findings import rough_status
 from pointfit.estimation.information import frame
 from pointfit.estimation.jumps import scan_jumps
 from pointfit.estimation.solution import Solution
-from pointfit.estimation.verdict import Failure, Maximum, certify
+from pointfit.estimation.verdict import Maximum, certify
 from pointfit.numerics.types import Array
 from pointfit.objective.base import Objective
-from pointfit.objective.joint import Joint
 
 
 @dataclass
@@ -26,52 +25,43 @@ class Refits:
 
     @classmethod
     def joined(cls, parts: Sequence["Refits"]) -> "Refits":
-        firsts = np.cumsum([0, *(len(part.x) for part in parts)])
-        irregular = {
-            first + i: s
-            for first, part in zip(firsts, parts, strict=False)
-            for i, s in part.irregular.items()
-        }
-        return cls(
-            np.vstack([part.x for part in parts]),
-            [s for part in parts for s in part.statuses],
-            irregular,
-        )
+        statuses: list[str] = []
+        irregular = {}
+        for part in parts:
+            irregular |= {len(statuses) + i: found for i, found in part.irregular.items()}
+            statuses += part.statuses
+        return cls(np.vstack([part.x for part in parts]), statuses, irregular)
 
 
-def maximise_again(solution: Solution, objective: Objective) -> Maximum | Failure:
-    face, found = solution.face.on(objective), Failure(solution.x, -np.inf)
+def maximise_again(solution: Solution, objective: Objective) -> Maximum | None:
+    face = solution.face.on(objective)
     for start in (solution.maximum.x, solution.anchor):
         z = start[face.free]
         if np.isfinite(face(z, 0).value):
-            if isinstance(
-                certified := certify(face, scan_jumps(face, z), solution.anchor, 100), Maximum
-            ):
-                return certified
-    return found
+            found = certify(face, scan_jumps(face, z), solution.anchor, 100)
+            if isinstance(found, Maximum):
+                return found
+    return None
 
 
 def refit_each(solution: Solution, objectives: Sequence[Objective]) -> Refits:
-    refits = Refits(
-        np.full((len(objectives), len(solution.x)), np.nan), ["failed"] * len(objectives)
-    )
+    count = len(objectives)
+    refits = Refits(np.full((count, len(solution.x)), np.nan), ["failed"] * count)
     for i, objective in enumerate(objectives):
-        if isinstance(found := maximise_again(solution, objective), Maximum):
-            refits.x[i], refits.statuses[i] = (
-                objective.complete(found.x),
-                rough_status(solution, found),
-            )
-            if found.geometry.limits or found.geometry.ridges:
-                refits.irregular[i] = Solution.observed(
-                    solution.problem, solution.face, found, solution.anchor
-                )
+        if (found := maximise_again(solution, objective)) is None:
+            continue
+        refits.x[i] = objective.complete(found.x)
+        refits.statuses[i] = rough_status(solution, found)
+        if found.geometry.limits or found.geometry.ridges:
+            face = solution.face.on(objective)
+            refits.irregular[i] = Solution.observed(solution.problem, face, found, solution.anchor)
     return refits
 
 
 def can_batch(solution: Solution) -> bool:
     face, objective = solution.face, solution.face.objective
     plain = solution.maximum.is_regular and not face.constraints and not has_kinks(face, solution.x)
-    return plain and isinstance(objective, Joint) and objective.batches and len(face.free) > 0
+    return plain and objective.batches and len(face.free) > 0
 
 
 def refit_weighted(solution: Solution, weights: Array) -> Refits:
@@ -88,7 +78,7 @@ def refit_weighted(solution: Solution, weights: Array) -> Refits:
 
 
 def _newton_together(solution: Solution, weights: Array) -> tuple[Array, Array]:
-    """Newton's method on many weightings at once. Only fast, quadratic convergence counts as done."""
+    """Newton's method on many weightings at once. Only quadratic convergence counts as done."""
     face, count = solution.face, len(weights)
     root = frame(solution)[face.free]
     x, done = np.tile(solution.x, (count, 1)), np.zeros(count, bool)

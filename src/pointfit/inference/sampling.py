@@ -23,11 +23,11 @@ from pointfit.inference.draws import (
     usual_names,
     with_sample_coords,
 )
-from pointfit.numerics.curvature import DenseCurvature
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Face
 
-_OURS = ("model", "cores", "nuts_sampler", "initvals", "step", "var_names", "return_inferencedata")
+_MOST_DENSE = 2000  # coordinates that are whitened jointly, not one by one
+_OURS = ("model", "nuts_sampler", "initvals", "step", "var_names", "return_inferencedata")
 
 
 @contextmanager
@@ -60,20 +60,20 @@ def _start(solution: Solution) -> tuple[Face, Array, Array]:
     x, hidden = solution.x, face.objective.hidden
     free = np.union1d(face.free, hidden)
     face = Face(problem.unintegrated, x, free, face.strides, face.constraints, face.pivots)
-    here = solution.maximum.summit.curvature
-    if (
-        isinstance(here, DenseCurvature)
-        and len(solution.smooth.free) == len(free) == solution.spread.root.shape[1]
-    ):
-        return face, x[free], solution.spread.root[free]
-    scale = np.sqrt(solution.spread.variances(face.tangent(x).T.tocsr()))
-    return face, x[free], np.where(scale > 0, scale, scale.max() / 100 or 1.0)
+    slopes = face.tangent(x).T.tocsr()
+    scale = np.sqrt(solution.spread.variances(slopes))
+    scale = np.where(scale > 0, scale, scale.max() / 100 or 1.0)
+    if len(free) > _MOST_DENSE:
+        return face, x[free], scale
+    correlation = solution.spread.covariance(slopes) / scale / scale[:, None]
+    np.fill_diagonal(correlation, 1 + 1e-13)
+    return face, x[free], scale[:, None] * np.linalg.cholesky(correlation)
 
 
 def sample_posterior(solution: Solution, **options: Any) -> xr.DataTree:
-    if taken := [name for name in _OURS if name in options and name != "cores"]:
+    if taken := [name for name in _OURS if name in options]:
         raise ModelError(
-            f"`{taken[0]}` cannot be set here. Run pm.sample yourself and pass its result as `idata`."
+            f"`{taken[0]}` cannot be set here. Run pm.sample and pass its result as `idata`."
         )
     face, centre, whitening = _start(solution)
 

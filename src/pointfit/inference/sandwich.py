@@ -1,6 +1,6 @@
 """The two parts of a sandwich covariance, along a basis of the fit's regular directions."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,17 +11,30 @@ from pointfit.estimation.solution import Solution
 from pointfit.graph.binding import first_rows
 from pointfit.numerics.types import Array, summing_matrix
 
+_INSTEAD = 'Use the observed information, pf.profile or a bootstrap with kind="parametric".'
+
+
+class Meat(NamedTuple):
+    """The variance of the total score, and the directions in which no unit's score varies.
+
+    A coefficient with only one row or cluster behind it is such a direction: its residuals sum to
+    zero, whatever its true error.
+    """
+
+    matrix: Array
+    blind: Array
+
 
 def require_units(solution: Solution, count: float, needed: int, what: str = "rows") -> None:
     if whole := solution.problem.assembly.indivisible:
         raise ModelError(
-            f"`{whole[0]}` is one joint density, not a sum over independent rows, so its scores say "
-            'nothing about variability. Use the observed information, pf.profile or kind="parametric".'
+            f"`{whole[0]}` is one joint density, not a sum over independent rows, so its scores "
+            f"say nothing about variability. {_INSTEAD}"
         )
     if count <= needed:
         raise ModelError(
             f"Too few independent {what}: {count:g}, for {needed} parameters. There must be more "
-            f'{what} than parameters. Use the observed information, pf.profile or kind="parametric".'
+            f"{what} than parameters. {_INSTEAD}"
         )
 
 
@@ -45,44 +58,72 @@ def cluster_codes(solution: Solution, cluster: Any) -> list[Array]:
     return [pd.factorize(solution.face.objective.unit_labels(way))[0] for way in ways]
 
 
-def meat(solution: Solution, basis: Array, cluster: Any = None, lags: int | None = None) -> Array:
-    """The variance of the total score. Scores are centred, since a prior keeps their sum from zero."""
-    objective, width = solution.face.objective, basis.shape[1]
+def meat(solution: Solution, basis: Array, cluster: Any = None, lags: int | None = None) -> Meat:
+    """Scores are centred, since a prior keeps their sum from zero."""
+    require_units(solution, np.inf, 0)
     if lags is not None:
         return _newey_west(solution, basis, cluster, lags)
+    objective, width = solution.face.objective, basis.shape[1]
+    found = objective.score_sums(solution.maximum.x, basis, cluster)
+    products, total, count, sums = found or _score_sums(solution, basis, cluster)
+    require_units(solution, count, width, "groups" if len(objective.hidden) else "rows")
+    centred = [own[:, :-1] - own[:, -1:] * total / count for own in sums]
+    ways = [own.T @ own for own in centred] or [products - np.outer(total, total) / count]
+    blind = [_null_space(way) for way in ways[:2]]
+    for own, null in zip(sums, blind, strict=False):
+        # With a coefficient for each cluster, the other coefficients may still have errors.
+        if is_blind(basis[solution.smooth.free], null).all():
+            require_units(solution, np.count_nonzero(own[:, -1]), width, "clusters")
+    matrix = ways[0] if len(ways) == 1 else ways[0] + ways[1] - ways[2]
+    return Meat(matrix, np.hstack(blind))
+
+
+def is_blind(slopes: Array, blind: Array) -> Array:
+    """Which of these rows of slopes along the basis have a part in a blind direction."""
+    return np.linalg.norm(slopes @ blind, axis=1) > 1e-4 * np.linalg.norm(slopes, axis=1)
+
+
+def _null_space(matrix: Array) -> Array:
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors[:, values <= max(1e-11 * values[-1], 1e-22)]
+
+
+def _score_sums(
+    solution: Solution, basis: Array, cluster: Any
+) -> tuple[Array, Array, float, list[Array]]:
+    """The scores' products and total, the rows, and sums by cluster that end with a row count."""
+    objective, width = solution.face.objective, basis.shape[1]
     ways = [] if cluster is None else cluster_codes(solution, cluster)
-    for way in ways:
-        require_units(solution, way.max() + 1, width, "clusters")
     if len(ways) == 2:
         ways.append(pd.factorize(ways[0] * (ways[1].max() + 1) + ways[1])[0])
-    # The last column counts the rows, for the centring.
     sums = [np.zeros((way.max() + 1, width + 1)) for way in ways]
     products, total, count, at = np.zeros((width, width)), np.zeros(width), 0.0, 0
     for scores in objective.scores(solution.maximum.x, basis):
         rows = slice(at, at := at + len(scores))
         weights = np.ones(len(scores)) if objective.weights is None else objective.weights[rows]
         weighted = scores if objective.weights is None else scores * weights[:, None]
-        total, count = total + weights @ scores, count + weights @ scores.any(1)
+        counted = weights * scores.any(1)
+        total, count = total + weights @ scores, count + counted.sum()
         if not ways:
             products += weighted.T @ scores
         for way, by_cluster in zip(ways, sums, strict=True):
             codes, present = pd.factorize(way[rows])
             adding = summing_matrix(codes, len(present))
             by_cluster[present, :-1] += adding @ weighted
-            by_cluster[present, -1] += adding @ (weights * scores.any(1))
-    require_units(solution, count, width, "groups" if len(objective.hidden) else "rows")
-    if not ways:
-        return products - np.outer(total, total) / count
-    centred = [own[:, :-1] - own[:, -1:] * total / count for own in sums]
-    return sum(sign * own.T @ own for sign, own in zip((1, 1, -1), centred, strict=False))
+            by_cluster[present, -1] += adding @ counted
+    return products, total, count, sums
 
 
-def _newey_west(solution: Solution, basis: Array, cluster: Any, lags: int) -> Array:
-    objective = solution.face.objective
-    if cluster is not None or solution.problem.request.weights is not None or len(objective.hidden):
+def _newey_west(solution: Solution, basis: Array, cluster: Any, lags: int) -> Meat:
+    problem, objective = solution.problem, solution.face.objective
+    problem.require_in_memory("`lags`")
+    in_order = not any(problem.assembly.first_unit.values())
+    if cluster is not None or problem.request.weights is not None or len(objective.hidden):
         raise ModelError(
             "`lags` needs plain rows in time order: no `cluster`, weights or integrated effects."
         )
+    if not in_order:
+        raise ModelError("`lags` needs observed variables of one length, as columns of one table.")
     scores = np.vstack(list(objective.scores(solution.maximum.x, basis)))
     require_units(solution, len(scores), basis.shape[1])
     if not (isinstance(lags, int | np.integer) and 0 <= lags < len(scores)):
@@ -94,7 +135,7 @@ def _newey_west(solution: Solution, basis: Array, cluster: Any, lags: int) -> Ar
     for lag in range(1, lags + 1):
         cross = scores[lag:].T @ scores[:-lag]
         total += (1 - lag / (lags + 1)) * (cross + cross.T)
-    return total
+    return Meat(total, _null_space(total))
 
 
 def bread(solution: Solution, basis: Array) -> Array:
@@ -108,29 +149,23 @@ def bread(solution: Solution, basis: Array) -> Array:
     curvature = -objective.evaluate(x, 2, np.arange(len(x)), basis).hessian
     for corner in kinks:
         position, slopes = corner.position.rows(x), corner.position.jacobian(x) @ basis
-        weights = corner.weights
-        sample = (
-            position
-            if weights is None
-            else np.repeat(position, np.round(weights * min(1, 1e6 / weights.sum())).astype(int))
-        )
-        width = _bandwidth(
-            sample if len(sample) > 2 else position,
-            len(position) if weights is None else weights.sum(),
-        )
-        density = stats.norm.pdf(position, scale=width)
+        density = stats.norm.pdf(position, scale=_bandwidth(position, corner.weights))
         curvature -= slopes.T @ (slopes * (corner.kinks(x)[0] * density)[:, None])
     return curvature
 
 
-def _bandwidth(residuals: Array, count: float) -> float:
+def _bandwidth(residuals: Array, weights: Array | None) -> float:
     """Hall and Sheather's rule, carried from the probability scale to that of the residuals."""
-    share = np.clip(np.mean(residuals < 0) + np.mean(residuals == 0) / 2, 1 / count, 1 - 1 / count)
+    weights = np.ones(len(residuals)) if weights is None else weights
+    count = max(weights.sum(), 2)
+    share = np.clip(
+        np.average(1 - np.sign(residuals), weights=weights) / 2, 1 / count, 1 - 1 / count
+    )
     z = stats.norm.ppf(share)
     half = (1.96**2 * 1.5 * stats.norm.pdf(z) ** 2 / (2 * z**2 + 1) / count) ** (1 / 3)
     half = min(half, 0.9 * min(share, 1 - share))
-    spread = min(residuals.std(), stats.iqr(residuals) / 1.34 or np.inf)
-    # The rule gives a box's half-width; this is the normal kernel with the same variance.
-    return float(
-        spread * (stats.norm.ppf(share + half) - stats.norm.ppf(share - half)) / 2 / np.sqrt(3)
-    )
+    low, high = np.quantile(residuals, [0.25, 0.75], weights=weights, method="inverted_cdf")
+    deviation = np.sqrt(np.cov(residuals, aweights=weights, ddof=0))
+    spread = min(deviation, (high - low) / 1.34 or np.inf)
+    box = spread * (stats.norm.ppf(share + half) - stats.norm.ppf(share - half)) / 2
+    return float(box / np.sqrt(3))  # the normal kernel with the variance of the rule's box

@@ -12,7 +12,7 @@ from pointfit.errors import ModelError, listing
 from pointfit.estimation.fitting import Seed, generator, refit
 from pointfit.estimation.information import frame
 from pointfit.estimation.progress import progress
-from pointfit.estimation.result import Fit
+from pointfit.estimation.result import Fit, Mode
 from pointfit.estimation.solution import Solution
 from pointfit.inference.draws import (
     approximate_posterior,
@@ -21,7 +21,10 @@ from pointfit.inference.draws import (
     posterior_problem,
 )
 from pointfit.inference.nesting import require_comparable
+from pointfit.inference.quantities import solution_of
 from pointfit.inference.sandwich import bread, meat
+from pointfit.numerics.types import Array
+from pointfit.objective.problem import Problem
 
 
 def compare(
@@ -44,14 +47,9 @@ def compare(
         for name, fit in fits.items():
             spare = fit.nobs - fit.df - 1
             aicc = fit.aic + 2 * fit.df * (fit.df + 1) / spare if spare > 0 else np.nan
-            rows[name] = {
-                "objective": fit.objective,
-                "loglik": fit.loglik,
-                "df": fit.df,
-                "aic": fit.aic,
-            }
-            rows[name] |= {"aicc": aicc, "bic": fit.bic, "tic": _tic(fit)}
-            rows[name] |= _loo(fit, generator(random_seed)) if loo else {}
+            row = {key: getattr(fit, key) for key in ("objective", "loglik", "df", "aic")}
+            row |= {"aicc": aicc, "bic": fit.bic, "tic": _tic(fit)}
+            rows[name] = row | (_loo(fit, generator(random_seed)) if loo else {})
         found = pd.DataFrame.from_dict(rows, "index").sort_values("aic", kind="stable")
         found.insert(7, "delta_aic", found["aic"] - found["aic"].min())
         found.insert(8, "weight", special.softmax(-found["delta_aic"].to_numpy() / 2))
@@ -64,10 +62,8 @@ def _tic(fit: Fit) -> float:
         if solution.maximum.geometry.limits:
             return np.nan
         basis = frame(solution)
-        return float(
-            2 * np.trace(np.linalg.solve(bread(solution, basis), meat(solution, basis)))
-            - 2 * fit.loglik
-        )
+        penalty = np.trace(np.linalg.solve(bread(solution, basis), meat(solution, basis).matrix))
+        return float(2 * penalty - 2 * fit.loglik)
     except ModelError:
         return np.nan
 
@@ -75,6 +71,7 @@ def _tic(fit: Fit) -> float:
 def _loo(fit: Fit, rng: np.random.Generator) -> dict[str, float]:
     solution = fit.solution("Leave-one-out")
     problem = solution.problem
+    problem.require_in_memory("Leave-one-out")
     if fit.status != "regular" or problem.request.integrate or problem.assembly.indivisible:
         raise ModelError(
             "Leave-one-out needs regular fits with independent rows and no integrated effects."
@@ -100,50 +97,56 @@ def _loo(fit: Fit, rng: np.random.Generator) -> dict[str, float]:
 
 
 def log_evidence(fit: Fit) -> float:
-    """The log marginal likelihood by Laplace's method, on the unconstrained scale, over all modes."""
-    solution = fit.solution("The evidence")
-    problem, request = solution.problem, solution.problem.request
-    potentials = [
-        n for n in problem.graph.potential_sources if request.role(problem.graph, n) != "likelihood"
-    ]
+    """The log marginal likelihood by Laplace's method, summed over the modes that were found."""
+    solution = solution_of(fit, "The evidence")
+    with progress("Evidence", True):
+        _require_proper(solution.problem)
+        posterior = solution.problem.with_request(jacobian=True)
+        peaks: list[Solution] = []
+        for mode in fit.modes:
+            found = refit(posterior, _start(solution, mode), solution.anchor)
+            peak = found.solution("The evidence")
+            if found.status != "regular" or peak.is_kinked:
+                raise ModelError(
+                    "The posterior has no smooth, regular mode, so Laplace's method does not apply."
+                )
+            if not any(_is_same(peak, other) for other in peaks):
+                peaks.append(peak)
+        return float(special.logsumexp(list(map(_volume, peaks))))
+
+
+def _require_proper(problem: Problem) -> None:
+    graph, request = problem.graph, problem.request
+    free = [graph.unknowns[name] for name in problem.parameters.names if name not in request.fixed]
     improper = [
         *problem.improper,
         *problem.assembly.dropped,
-        *potentials,
+        *(own.name for own in free if own.is_ordered),  # PyMC leaves out the ordering's constant
+        *(name for name in graph.potential_sources if request.role(graph, name) != "likelihood"),
         *["Jeffreys"] * request.jeffreys,
     ]
     if improper:
         raise ModelError(
-            f"The evidence needs proper priors, and those of {listing(dict.fromkeys(improper))} are "
-            "improper, dropped or not normalised. Give them proper priors, or use BIC from pf.compare."
+            f"The evidence needs proper priors, and those of {listing(dict.fromkeys(improper))} "
+            "are improper, dropped or not normalised. Change them, or use BIC from pf.compare."
         )
-    if set(request.fixed) - set(problem.graph.unknowns):
+    if set(request.fixed) - set(graph.unknowns):
         raise ModelError("The evidence allows only whole free variables in `fixed`.")
-    with progress("Evidence", True):
-        posterior = problem.with_request(jacobian=True)
-        starts = [solution.maximum.x] + [
-            problem.parameters.place(
-                problem.binding,
-                solution.maximum.x,
-                {n: a.values for n, a in mode.estimate.items()},
-                "modes",
-                True,
-            )
-            for mode in fit.modes[1:]
-        ]
-        peaks = [refit(posterior, x, solution.anchor) for x in starts]
-        if (
-            any(peak.status != "regular" or peak.solution("").is_kinked for peak in peaks)
-            or solution.is_kinked
-        ):
-            raise ModelError(
-                "The posterior has no smooth, regular mode, so Laplace's method does not apply."
-            )
-        distinct = {
-            tuple(np.round(peak.solution("").x / (np.abs(solution.x) + 1e-9), 4)): peak
-            for peak in peaks
-        }
-        return float(special.logsumexp([_volume(peak.solution("")) for peak in distinct.values()]))
+
+
+def _start(solution: Solution, mode: Mode) -> Array:
+    """The mode, or an ordinary point if it is at a limit, which the Jacobian will move it from."""
+    problem = solution.problem
+    if not solution.maximum.is_regular:
+        return solution.anchor
+    point = {str(name): array.values for name, array in mode.estimate.items()}
+    return problem.parameters.place(problem.binding, solution.maximum.x, point, "modes", True)
+
+
+def _is_same(peak: Solution, other: Solution) -> bool:
+    free = peak.smooth.free
+    gap = np.linalg.solve(frame(peak)[free], (other.x - peak.x)[free])
+    return bool(gap @ gap < 0.01)
 
 
 def _volume(solution: Solution) -> float:

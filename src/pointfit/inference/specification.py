@@ -8,29 +8,32 @@ from pointfit.estimation.information import frame
 from pointfit.estimation.progress import progress
 from pointfit.estimation.result import Fit
 from pointfit.estimation.solution import Solution
-from pointfit.estimation.verdict import Maximum
 from pointfit.inference.hypotheses import TestResult
+from pointfit.inference.quantities import solution_of
 from pointfit.inference.refits import maximise_again
 from pointfit.inference.sandwich import meat
+from pointfit.inference.uncertainty import require_draws
 
 
 def _mismatch(solution: Solution) -> float:
     """In units where the curvature is the identity, so should the scores' variance be."""
     basis = frame(solution)
-    gap = meat(solution, basis) - np.eye(basis.shape[1])
+    gap = meat(solution, basis).matrix - np.eye(basis.shape[1])
     return float(solution.face.objective.units * np.square(gap).sum() / 2)
 
 
 def information_test(
     fit: Fit, draws: int = 199, *, random_seed: Seed = None, progressbar: bool = True
 ) -> TestResult:
-    """Compare the curvature with the variance of the scores. A small p-value calls for the sandwich.
+    """Compare the curvature with the scores' variance. A small p-value calls for the sandwich.
 
     The statistic's distribution is simulated from `draws` refits, because the chi-squared
     approximation rejects true models far too often at any usual sample size.
     """
-    solution = fit.solution("The information-matrix test")
+    solution = solution_of(fit, "The information-matrix test")
     problem = solution.problem
+    problem.require_in_memory("The information-matrix test")
+    require_draws(draws)
     if fit.objective != "MLE" or fit.status != "regular" or problem.request.weights is not None:
         raise ModelError("The information-matrix test needs a regular MLE without weights.")
     null = []
@@ -39,7 +42,7 @@ def information_test(
         for rng in generator(random_seed).spawn(draws):
             other = problem.with_responses(problem.simulate(solution.x, rng))
             found = maximise_again(solution, other.objective)
-            if isinstance(found, Maximum) and found.is_regular:
+            if found is not None and found.is_regular:
                 null.append(_mismatch(Solution.observed(other, found.face, found, solution.anchor)))
             advance(1)
     pvalue = (1 + np.sum(np.array(null) >= statistic)) / (1 + len(null))

@@ -16,6 +16,8 @@ from pointfit.numerics.types import Array, dense
 from pointfit.objective.face import Constraint, Face
 
 _LONGEST_LOG_STEP = 3.0
+_LOG_EDGE = 36.0  # where a log or logit scale meets the end of its support, to within rounding
+_FARTHEST = 1e7  # in units of the ray, beyond which a profile counts as unbounded
 
 
 class End(NamedTuple):
@@ -34,58 +36,46 @@ class Axis:
 
     def __init__(self, quantity: Quantity, by_link: bool = False) -> None:
         solution, self.term = quantity.solution, quantity.term
-        self.x, face, problem = solution.maximum.x, solution.face, solution.problem
+        self.x, face = solution.maximum.x, solution.face
         slopes = dense(self.term.jacobian(solution.x))[0]
-        if np.isin(np.flatnonzero(slopes), face.objective.hidden).any():
+        moved, hidden = np.flatnonzero(slopes), face.objective.hidden
+        if len(hidden) and np.isin(moved, hidden).any():
             raise ModelError(
-                f"`{quantity.labels[0]}` depends on integrated effects, which have no profile likelihood."
+                f"`{quantity.labels[0]}` depends on integrated effects, which have no profile "
+                "likelihood. Use the fit's own errors or a parametric bootstrap."
             )
         self.link = Link(*quantity.bounds())
-        own, moved = problem.graph.unknowns.get(quantity.name or ""), np.flatnonzero(slopes)
-        self.coordinate: int | None = None
-        if (
-            own
-            and not by_link
-            and quantity.rows is not None
-            and getattr(own.transform, "ndim_supp", 0) == 0
-        ):
-            j = problem.parameters.spans[own.name][quantity.rows[0]]
-            if set(moved) <= {j} and j in face.free:
-                self.coordinate = j
+        self.coordinate = None if by_link else _own_coordinate(quantity, moved)
         if self.coordinate is None:
             self.logarithmic = bool(self.link.below[0] or self.link.above[0])
-            value = self.term.rows(self.x)
-            self.origin = float(
-                np.clip(
-                    self.link.forward(value)[0],
-                    *(-36, 36) if self.logarithmic else (-np.inf, np.inf),
-                )
-            )
+            value, farthest = self.term.rows(self.x), _LOG_EDGE if self.logarithmic else np.inf
+            self.origin = float(np.clip(self.link.forward(value)[0], -farthest, farthest))
             self.slopes = slopes * np.nan_to_num(self.link.slope(value), posinf=0)
+            self.sign = 1.0
         else:
             self.logarithmic = bool(np.isfinite(face.strides[self.coordinate]))
-            self.origin, self.slopes = (
-                self.x[self.coordinate],
-                np.eye(1, len(slopes), self.coordinate)[0],
-            )
-        self.is_fixed = (
-            not dense(face.pull(self.x, self.slopes[None])).any() and solution.maximum.is_regular
-        )
-        self.sign = (
-            1.0 if self.natural(self.origin + 40) >= self.natural(self.origin - 40) else -1.0
-        )
+            self.origin = self.x[self.coordinate]
+            self.slopes = np.eye(1, len(slopes), self.coordinate)[0]
+            self.sign = np.sign(slopes[self.coordinate] or self.natural(1) - self.natural(-1))
         se = float(np.sqrt(solution.spread.variances(self.slopes[None])[0]))
-        reading = quantity.read()
-        self.is_regular = bool(reading.se[0] > 0 and se > 0)
-        self.estimate = float(reading.estimate[0])
-        travel = abs(self.slopes @ (self.x - solution.anchor))
-        self.unit = (
-            se
-            if self.is_regular
-            else 1.0
-            if self.logarithmic
-            else (travel or abs(self.origin) or 1.0) / 16
+        self.estimate, own = (float(part[0]) for part in quantity.read()[:2])
+        self.is_fixed = own <= 1e-13 * abs(self.estimate) and self._is_constant(face)
+        self.is_regular = own > 0 and se > 0
+        if self.is_regular:
+            self.unit = se
+        elif self.logarithmic:
+            self.unit = 1.0
+        else:
+            travel = abs(self.slopes @ (self.x - solution.anchor))
+            self.unit = (travel or abs(self.origin) or 1.0) / 16
+
+    def _is_constant(self, face: Face) -> bool:
+        z = self.x[face.free]
+        elsewhere = face.lift(
+            z + np.random.default_rng(0).uniform(0.01, 0.02, len(z)) * (1 + abs(z))
         )
+        here = self.term.rows(self.x)
+        return elsewhere is None or bool(np.allclose(self.term.rows(elsewhere), here, 1e-10, 0))
 
     def natural(self, t: float) -> float:
         if self.coordinate is None:
@@ -95,8 +85,18 @@ class Axis:
         return float(self.term.rows(x)[0])
 
 
+def _own_coordinate(quantity: Quantity, moved: Array) -> int | None:
+    """The free coordinate of which the quantity is a function alone, if there is one."""
+    problem = quantity.solution.problem
+    own = problem.graph.unknowns.get(quantity.name or "")
+    if own is None or quantity.rows is None or getattr(own.transform, "ndim_supp", 0):
+        return None
+    j = int(problem.parameters.spans[own.name][quantity.rows[0]])
+    return j if set(moved) <= {j} and j in quantity.solution.face.free else None
+
+
 class Path:
-    """The maximum along a ray, by the distance `s`; its depth is the signed root of the deviance."""
+    """The maximum along a ray, by the distance `s`. Its depth is the root of the deviance."""
 
     def __init__(self, quantities: list[Quantity], axes: list[Axis], direction: Array) -> None:
         self.solution, self.axes, self.direction = quantities[0].solution, axes, direction
@@ -129,35 +129,27 @@ class Path:
         face = self.solution.face.holding(x, np.array(held, int))
         if not constraints:
             return face
-        scale = (
-            1 / np.sqrt(np.square(self.solution.spread.root).sum(1) + 1e-300)
-            if self.is_smooth and self.tangent.any()
-            else None
-        )
-        found = face.constrained(x, constraints, scale)
-        met = found and all(
-            np.allclose(c.term.rows(found.origin), c.target, 1e-7, 1e-12 * abs(self.axes[0].unit))
-            for c in constraints
-        )
-        return found if met else None
+        scale = None
+        if self.is_smooth and self.tangent.any():
+            scale = 1 / np.sqrt(np.square(self.solution.spread.root).sum(1) + 1e-300)
+        if (found := face.constrained(x, constraints, scale)) is None:
+            return None
+        slack = 1e-12 * abs(self.axes[0].unit)
+        met = (np.allclose(c.term.rows(found.origin), c.target, 1e-7, slack) for c in constraints)
+        return found if all(met) else None
 
     def _guesses(self, s: float) -> list[Array]:
-        solved = sorted(
-            (t for t, (depth, _) in self.known.items() if depth < np.inf), key=lambda t: abs(t - s)
-        )
-        nearest = self.known[solved[0]][1]
-        slope = (
-            self.tangent
-            if len(solved) == 1
-            else (nearest - self.known[solved[1]][1]) / (solved[0] - solved[1])
-        )
-        leap = np.clip(
-            (s - solved[0]) * slope, -self.solution.face.strides, self.solution.face.strides
-        )
+        solved = [t for t, (depth, _) in self.known.items() if depth < np.inf]
+        first, *others = sorted(solved, key=lambda t: abs(t - s))
+        nearest, slope = self.known[first][1], self.tangent
+        if others:
+            slope = (nearest - self.known[others[0]][1]) / (first - others[0])
+        strides = self.solution.face.strides
+        leap = np.clip((s - first) * slope, -strides, strides)
         return [nearest + leap, nearest]
 
     def depth(self, s: float) -> float:
-        """inf where the quantities cannot take these values, and NaN where no maximum was found."""
+        """inf where the quantities cannot take these values; NaN where no maximum was found."""
         if s not in self.known:
             self.known[s] = np.inf, self.solution.maximum.x
             for guess in self._guesses(s):
@@ -193,20 +185,19 @@ class Path:
             raise BetterPoint(x)
         return float(np.sqrt(2 * max(top - value, 0))), x
 
+    def _limits(self) -> tuple[float, float]:
+        """The longest step along the ray, and the distance at which to give up."""
+        pairs = zip(self.axes, self.direction, strict=True)
+        logs = [(axis.origin, d) for axis, d in pairs if axis.logarithmic and d]
+        if not logs:
+            return np.inf, _FARTHEST
+        longest = min(_LONGEST_LOG_STEP / abs(d) for _, d in logs)
+        edge = min((np.copysign(_LOG_EDGE, d) - origin) / d for origin, d in logs)
+        return longest, min(max(edge, longest), _FARTHEST)
+
     def reach(self, wanted: float) -> tuple[float, str]:
         """The distance at which the depth is `wanted`."""
-        pairs = list(zip(self.axes, np.abs(self.direction), strict=True))
-        longest = min(
-            _LONGEST_LOG_STEP / d if axis.logarithmic and d else np.inf for axis, d in pairs
-        )
-        farthest = min(
-            1e7,
-            *(
-                (36 - axis.origin * np.sign(k)) / d if axis.logarithmic and d else np.inf
-                for (axis, d), k in zip(pairs, self.direction, strict=True)
-            ),
-        )
-        farthest = max(farthest, min(longest, 1e7)) if abs(farthest) < 1e7 else farthest
+        longest, farthest = self._limits()
         inside, outside, s = 0.0, np.inf, min(wanted, longest)
         points = [(0.0, 0.0)]
         for _ in range(120):
@@ -221,11 +212,11 @@ class Path:
                 and abs(estimate - s) < 0.01 * s
             ):
                 return estimate, "ok"
-            if outside - inside < 1e-9 * min(outside, 1e7) + 1e-12:
+            if outside - inside < 1e-9 * min(outside, _FARTHEST) + 1e-12:
                 beyond = self.known[outside][0]
-                return inside, "failed" if np.isnan(beyond) else "edge" if np.isinf(
-                    beyond
-                ) else "ok"
+                if np.isnan(beyond):
+                    break
+                return inside, "edge" if np.isinf(beyond) else "ok"
             if outside == np.inf:
                 if s >= farthest:
                     return np.inf, "unbounded"

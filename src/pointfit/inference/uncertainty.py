@@ -19,6 +19,11 @@ def critical_value(ci_prob: float) -> float:
     return float(special.ndtri(0.5 + ci_prob / 2))
 
 
+def require_draws(draws: int) -> None:
+    if not (isinstance(draws, int | np.integer) and draws >= 2):
+        raise ModelError(f"`draws` must be a whole number from 2 up, not {draws!r}.")
+
+
 class Link:
     """Maps a support onto the whole line: by logit, log or not at all."""
 
@@ -90,14 +95,10 @@ class Uncertainty(ABC):
         """A chi-squared statistic for the rows being equal to `targets`, and its degrees."""
 
     def tabulate(self, quantities: list[Quantity], ci_prob: float | None) -> pd.DataFrame:
-        frames = []
+        frames, ci_prob = [], self.ci_prob if ci_prob is None else ci_prob
         for quantity in quantities:
-            estimate, se, *interval = self.assess(
-                quantity, self.ci_prob if ci_prob is None else ci_prob
-            )
-            frames.append(
-                table(quantity.labels, estimate, se, (interval[0], interval[1]), quantity.bounds())
-            )
+            estimate, se, lower, upper = self.assess(quantity, ci_prob)
+            frames.append(table(quantity.labels, estimate, se, (lower, upper), quantity.bounds()))
         return pd.concat(frames)
 
 

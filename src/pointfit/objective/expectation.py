@@ -31,7 +31,7 @@ _WEIGHTS = _GROWTH * np.pi / 2 * np.cosh(_T) / 8
 
 
 class Expectation:
-    """`at` is the information along the columns of a basis, or None if it cannot be had exactly."""
+    """`at` is the information along the columns of a basis, or None if there is no exact sum."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.joint = problem, problem.assembly.joint.likelihood()
@@ -65,18 +65,23 @@ class Expectation:
         """Whether the Hessian is the same for any response, as it is under a canonical link."""
         if any(corner.kind != "wall" for corner in self.joint.corners(x)):
             return False
-        if not all(map(self._is_separable, self.joint.parts)):
-            return False
-        at = x + rng.uniform(1e-3, 2e-3, len(x)) * np.maximum(np.abs(x), 1e-9)
-        own = self._observed(self.joint, at)
-        scale = np.sqrt(np.abs(np.outer(own.diagonal(), own.diagonal())))
-        for _ in range(1 + 200 // self.joint.units):
+        # Symmetry could hide a difference at `x` itself, and cancellation in an unweighted sum.
+        bend = np.abs(self._observed(self.joint, x).diagonal()) / self.joint.units
+        reach = np.minimum(np.where(bend > 0, bend, np.inf) ** -0.5, self.problem.parameters.stride)
+        at = x + rng.uniform(0.01, 0.02, len(x)) * reach / np.sqrt(len(x))
+        weights = rng.uniform(1, 2, self.joint.units)
+        own = self._observed(self.joint.reweighted(weights), at)
+        slack = 1e-11 * np.sqrt(np.abs(np.outer(own.diagonal(), own.diagonal())))
+        responses, varied = self.problem.binding.responses, set()
+        for attempt in range(200):
             drawn = self.problem.simulate(x, rng)
-            binding = self._binding(drawn)
-            other = self._observed(self.problem.assemble(binding).joint.likelihood(), at)
-            if not np.all(np.abs(other - own) <= 1e-11 * scale):
+            other = self.problem.assemble(self._binding(drawn)).joint.likelihood()
+            if not np.all(np.abs(self._observed(other.reweighted(weights), at) - own) <= slack):
                 return False
-        return True
+            varied |= {name for name, y in drawn.items() if np.any(y != responses[name])}
+            if len(varied) == len(responses) and attempt >= min(8, 200 // self.joint.units):
+                return True
+        return False
 
     def _is_separable(self, part: Part) -> bool:
         """Whether each row is the density of one number and of no other response."""

@@ -26,7 +26,8 @@ class Jeffreys(Adjusted):
         self._own = parameters.coordinates(self._names)
         if problem.request.integrate or len(self._own) > _MOST_PARAMETERS:
             raise ModelError(
-                f"`jeffreys` takes no integrated effects and at most {_MOST_PARAMETERS} parameters. Use priors."
+                f"`jeffreys` takes no integrated effects and at most {_MOST_PARAMETERS} "
+                "parameters. Use priors."
             )
         super().__init__(problem.assembly.joint, self._penalty, parameters.stride)
         self._expectation = Expectation(problem)
@@ -53,8 +54,8 @@ class Jeffreys(Adjusted):
             information = self._expectation.at(x, basis)
             if information is None:
                 raise ModelError(
-                    "`jeffreys` needs the exact expected information, which this likelihood lacks: its "
-                    "rows must be densities of single, uncensored responses. Use priors instead."
+                    "`jeffreys` needs the exact expected information, which this likelihood lacks: "
+                    "that takes a canonical link, or single, uncensored responses. Use priors."
                 )
             scale = np.sqrt(np.maximum(dense(information).diagonal(), 1e-300))
             values, vectors = np.linalg.eigh(information / scale / scale[:, None])

@@ -1,0 +1,78 @@
+"""The mean of a response that has no formula for it, as a smooth function of the parameters."""
+
+import numpy as np
+from scipy import special
+
+from pointfit.errors import ModelError
+from pointfit.estimation.solution import Solution
+from pointfit.graph.forecast import Forecast
+from pointfit.numerics.types import Array, Derivatives, Matrix, dense, scale_rows, summing_matrix
+from pointfit.objective.assembly import factory_for
+from pointfit.objective.term import Term
+
+_STRATA = 400
+_MOST_ROWS = 10_000
+
+
+class SimulatedMean(Term):
+    """Draws at the estimate, pooled into equally likely strata, and reweighted for other values.
+
+    Drawing again at each value would add noise as large as the standard error that is wanted.
+    """
+
+    def __init__(self, solution: Solution, forecast: Forecast, rng: np.random.Generator) -> None:
+        moving_support = any(
+            contact.corner.kind == "wall" and contact.corner.is_likelihood
+            for contact in solution.maximum.contacts
+        )
+        if forecast.is_multivariate or moving_support:
+            raise ModelError(
+                f'`{forecast.name}` has no formula for its mean. Use kind="observation".'
+            )
+        if forecast.size > _MOST_ROWS:
+            raise ModelError(
+                f"The mean of `{forecast.name}` is simulated, and takes at most {_MOST_ROWS:,} "
+                "rows at a time."
+            )
+        parameters, self.count = solution.problem.parameters, forecast.size
+        each = int(np.clip(2e7 // (_STRATA * self.count), 11, 1001))
+        sampler = forecast.sampler(_STRATA * each, centred=True)
+        draws = forecast.draw(sampler, parameters.values(solution.x), rng)
+        self.mc_error = draws.std(0) / np.sqrt(len(draws))
+        self.is_positive = bool(draws.min() >= 0)
+        strata = np.sort(draws, axis=0).reshape(_STRATA, each, self.count)
+        middles = strata[:, each // 2].reshape(_STRATA, *forecast.shape)
+        self._means = strata.mean(1)
+        self._density = factory_for(forecast.binding, parameters).term(forecast.density(middles))
+        self._at_estimate = self._density.rows(solution.x)
+        self._adding = summing_matrix(np.tile(np.arange(self.count), _STRATA), self.count)
+        self.size, self.depends = self._density.size, self._density.depends
+
+    def _shares(self, x: Array) -> Array:
+        ratios = self._density.rows(x) - self._at_estimate
+        return special.softmax(ratios.reshape(*x.shape[:-1], _STRATA, self.count), axis=-2)
+
+    def _pulls(self, x: Array) -> Array:
+        """The slope of each row's mean in the log density of each of its strata."""
+        return self._shares(x) * (self._means - self.rows(x))
+
+    def rows(self, x: Array) -> Array:
+        if x.ndim > 1:
+            return np.array([self.rows(point) for point in x])
+        return (self._shares(x) * self._means).sum(0)
+
+    def jacobian(self, x: Array) -> Matrix:
+        return self._adding @ scale_rows(self._density.jacobian(x), self._pulls(x).ravel())
+
+    def evaluate(
+        self, x: Array, order: int, weights: Array | None = None, basis: Array | None = None
+    ) -> Derivatives:
+        weights = np.ones(self.count) if weights is None else weights
+        value, pulls = weights @ self.rows(x), (self._pulls(x) * weights).ravel()
+        found = self._density.evaluate(x, order, pulls, basis)._replace(value=value)
+        if order < 2:
+            return found
+        scores = self._density.jacobian(x)
+        scores = dense(scores if basis is None else scores @ basis)
+        scores -= self._adding.T @ (self._adding @ scale_rows(scores, self._shares(x).ravel()))
+        return found._replace(hessian=found.hessian + scores.T @ scale_rows(scores, pulls))

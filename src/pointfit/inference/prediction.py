@@ -1,0 +1,168 @@
+"""Predictions for new rows: their means, or new observations."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pointfit.errors import ModelError, listing
+from pointfit.estimation.fitting import Seed, generator
+from pointfit.estimation.progress import progress
+from pointfit.estimation.result import Fit
+from pointfit.estimation.solution import Solution
+from pointfit.graph.binding import as_numbers, first_rows
+from pointfit.graph.forecast import Forecast
+from pointfit.graph.parameters import by_name
+from pointfit.inference.averaging import SimulatedMean
+from pointfit.inference.covariance import chosen
+from pointfit.inference.quantities import Quantity, solution_of
+from pointfit.inference.uncertainty import Uncertainty, critical_value, table
+from pointfit.numerics.types import Array
+from pointfit.objective.assembly import factory_for
+from pointfit.objective.problem import Problem, reading_data
+from pointfit.objective.request import names_in
+
+_POINTS = 1000
+_MOST_ROWS = 100_000
+
+
+def predict(
+    fit: Fit,
+    data: Mapping[str, Any] | None = None,
+    var_names: Sequence[str] | None = None,
+    *,
+    kind: str = "mean",
+    new_groups: Sequence[str] = (),
+    using: Uncertainty | None = None,
+    ci_prob: float | None = None,
+    random_seed: Seed = None,
+) -> pd.DataFrame:
+    """Predictions with intervals, one table row for each new row.
+
+    A statistic that the model takes over its rows, as in ``x - x.mean()``, keeps the value that
+    it had in the fit. A mean that PyMC has no formula for is simulated, and has an `mc_error`.
+
+    Parameters
+    ----------
+    data : dict or DataFrame, optional
+        New values for the ``pm.Data`` containers. By default, the rows that were fitted.
+    var_names : list of str, optional
+        Observed variables (by default, all) or Deterministics.
+    kind : {"mean", "observation"}
+        An interval for the mean, or a simulated one for a new observation. The "mean" of a
+        categorical response is the probability of each class.
+    new_groups : list of str
+        Effects for which the rows belong to groups not yet seen. Their group indices are then
+        any valid ones. The mean puts these effects at their centre; an observation draws them.
+    """
+    solution, using = solution_of(fit, "pf.predict"), chosen(fit, using)
+    problem, groups = solution.problem, frozenset(names_in(new_groups))
+    critical_value(ci_prob := using.ci_prob if ci_prob is None else ci_prob)
+    if kind not in ("mean", "observation"):
+        raise ModelError(f'`kind` must be "mean" or "observation", not {kind!r}.')
+    if unknown := groups - set(problem.parameters.names):
+        raise ModelError(f"`new_groups` names {listing(unknown)}, which is not a fitted variable.")
+    if not (data is None or hasattr(data, "columns") or isinstance(data, Mapping)):
+        raise ModelError('`data` needs values by name, as in {"x": new_x}, or a DataFrame.')
+    data = by_name(None if data is None else dict(data.items()))
+    names = _names(problem, var_names)
+    _check_rows(problem, names, data)
+    rng, frames = generator(random_seed), []
+    with progress("Predicting", True), reading_data():
+        point = problem.parameters.values(solution.x)
+        for name in names:
+            forecast = Forecast(problem.binding, data, name, point, groups)
+            is_drawn = kind == "observation" and name in problem.graph.observed
+            tabulate = _observations if is_drawn else _means
+            frames.append(tabulate(solution, forecast, using, ci_prob, rng))
+    return pd.concat(frames)
+
+
+def _names(problem: Problem, var_names: Any) -> Sequence[str]:
+    if any(problem.graph.unknowns[n].is_discrete for n in problem.request.integrate or ()):
+        raise ModelError("There are no predictions once discrete unknowns have been summed out.")
+    names = list(problem.graph.observed) if var_names is None else names_in(var_names)
+    known = [*problem.graph.observed, *problem.reported, *problem.unlisted]
+    if not names or set(names) - set(known):
+        raise ModelError(f"`var_names` must name some of: {listing(known, 12)}.")
+    return names
+
+
+def _check_rows(problem: Problem, names: Sequence[str], data: Mapping[str, Any]) -> None:
+    problem.require_new_rows(names, data)
+    for name, values in data.items():
+        array = as_numbers(values, f"`{name}`")
+        if 0 in array.shape:
+            raise ModelError(f"`{name}` has no rows to predict.")
+        if isinstance(array, np.ndarray) and np.isnan(array).any():
+            raise ModelError(f"`{name}` has NaN in {first_rows(np.isnan(array))}.")
+
+
+def _mean(solution: Solution, forecast: Forecast) -> Quantity:
+    factory = factory_for(forecast.binding, solution.problem.parameters)
+    shape = factory.values.shape(forecast.mean)
+    are_classes = len(shape) > len(forecast.shape)
+    limits = (0.0, 1.0) if are_classes else None
+    return Quantity(solution, forecast.labels(shape), factory.term(forecast.mean), limits=limits)
+
+
+def _means(
+    solution: Solution,
+    forecast: Forecast,
+    using: Uncertainty,
+    ci_prob: float,
+    rng: np.random.Generator,
+) -> pd.DataFrame:
+    if forecast.mean is not None:
+        return using.tabulate([_mean(solution, forecast)], ci_prob)
+    term = SimulatedMean(solution, forecast, rng)
+    limits = (0.0 if term.is_positive else -np.inf, np.inf)
+    quantity = Quantity(solution, forecast.labels(forecast.shape), term, limits=limits)
+    return using.tabulate([quantity], ci_prob).assign(mc_error=term.mc_error)
+
+
+def _observations(
+    solution: Solution,
+    forecast: Forecast,
+    using: Uncertainty,
+    ci_prob: float,
+    rng: np.random.Generator,
+) -> pd.DataFrame:
+    if forecast.size > _MOST_ROWS:
+        raise ModelError(f"New observations are simulated, at most {_MOST_ROWS:,} rows at a time.")
+    points, values = using.points(_POINTS, rng)[:_POINTS], solution.problem.parameters.values
+    if np.isnan(points).any():
+        raise ModelError("`using` leaves some parameters without errors; see its findings.")
+    sampler = forecast.sampler(int(np.clip(2e7 // (len(points) * forecast.size), 1, 100)))
+    draws = np.vstack([forecast.draw(sampler, values(x), rng) for x in points])
+    known = np.where(_unidentified(solution, forecast, rng), np.nan, 1.0)
+    tails = [0.5 - ci_prob / 2, 0.5 + ci_prob / 2]
+    lower, upper = np.quantile(draws, tails, axis=0, method="inverted_cdf") * known
+    estimate = _centre(solution, forecast, draws)
+    untestable = np.zeros(forecast.size), np.zeros(forecast.size)
+    labels = forecast.labels(forecast.shape)
+    return table(labels, estimate, draws.std(0) * known, (lower, upper), untestable)
+
+
+def _centre(solution: Solution, forecast: Forecast, draws: Array) -> Array:
+    """The fitted mean where it has a formula; else the median, which always exists."""
+    try:
+        if forecast.mean is not None and (own := _mean(solution, forecast)).limits is None:
+            return solution.values(own.term)
+    except ModelError:
+        pass
+    return np.quantile(draws, 0.5, axis=0, method="inverted_cdf").astype(float)
+
+
+def _unidentified(solution: Solution, forecast: Forecast, rng: np.random.Generator) -> Any:
+    """Rows whose density differs between points that fit the data equally well."""
+    if not (witnesses := solution.maximum.geometry.witnesses):
+        return False
+    parameters = solution.problem.parameters
+    draws = forecast.draw(forecast.sampler(4, centred=True), parameters.values(solution.x), rng)
+    density = forecast.density(draws.reshape(4, *forecast.shape))
+    points = np.array([solution.x, *map(solution.face.objective.complete, witnesses)])
+    first, *rest = factory_for(forecast.binding, parameters).term(density).rows(points)
+    differs = ~(np.abs(np.array(rest) - first) < 1e-3).reshape(len(rest) * 4, -1).all(0)
+    return np.repeat(differs, forecast.size // len(differs))
