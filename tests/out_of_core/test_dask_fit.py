@@ -141,8 +141,35 @@ def test_potential_as_the_likelihood():
     assert_same_fit(found, expected)
 
 
+def test_a_held_discrete_unknown_reaches_the_partitions():
+    _, data = cases.linear()
+    with pm.Model() as model:
+        eta = pm.Data("X", data["X"][:10]) @ pm.Flat("beta", shape=3) + pm.Poisson("shift", 1)
+        pm.Normal("outcome", eta, pm.HalfFlat("sigma"), observed=pm.Data("y", data["y"][:10]))
+    assert_same_fit(*both(model, data, fixed={"shift": 3}))
+
+
+def test_a_response_with_columns_given_by_its_own_name():
+    counts = np.random.default_rng(0).multinomial(8, [0.2, 0.3, 0.5], ROWS)
+    with pm.Model() as model:
+        pm.Multinomial("counts", 8, pm.Dirichlet("p", np.ones(3)), observed=counts[:10])
+    data = {"counts": counts}
+    assert_same_fit(*both(model, data, arrays(data, UNEVEN)))
+
+
+def test_censoring_with_infinite_bounds():
+    rng = np.random.default_rng(0)
+    limit = np.where(np.arange(ROWS) < 1000, np.inf, rng.uniform(1, 3, ROWS))
+    data = {"limit": limit, "time": np.minimum(2 * rng.weibull(1.5, ROWS), limit)}
+    with pm.Model() as model:
+        life = pm.Weibull.dist(pm.HalfFlat("shape"), pm.HalfFlat("scale"))
+        upper, time = (pm.Data(name, values[-10:]) for name, values in data.items())
+        pm.Censored("outcome", life, None, upper, observed=time)
+    assert_same_fit(*both(model, data))
+
+
 def test_general_route():
-    """A running product within each row has no row-wise formula, but the rows are still independent."""
+    """A running product along each row has no row-wise formula, but rows stay independent."""
     X, rng = cases.covariates(900)
     with pm.Model() as model:
         terms = pm.Data("X", X[:10]) * pm.Flat("beta", shape=3, initval=cases.BETA)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import dask
@@ -19,7 +20,7 @@ type Chunks = dict[str, Any]  # the same rows of each array, by name
 
 @dataclass(frozen=True)
 class Source:
-    """Arrays that are read together. Each of the delayed `parts` is a tuple with a chunk of each."""
+    """Arrays that are read together. Each delayed part is a tuple with a chunk of each."""
 
     names: tuple[str, ...]
     parts: list[Any]
@@ -129,7 +130,7 @@ def _from_memory(name: str, values: Any, like: Source) -> Source:
         raise _mismatch([like.names[0], name], [ends[-1], values.shape[0] if values.ndim else 1])
     parts = [
         dask.delayed(_pack)(dask.delayed(_cut([values], first, last)[0], traverse=False))
-        for first, last in zip(ends, ends[1:], strict=False)
+        for first, last in pairwise(ends)
     ]
     return Source((name,), parts, like.lengths)
 

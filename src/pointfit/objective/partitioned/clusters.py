@@ -11,7 +11,7 @@ from pointfit.graph.binding import first_rows
 from pointfit.numerics.types import Array
 from pointfit.objective.partitioned.dataset import Dataset, Partition
 
-_WAYS = ("cluster", "cluster[1]")
+_WAYS = ("<cluster>", "<second cluster>")
 
 type _Sums = tuple[Array, Array, float, list[pd.DataFrame]]
 
@@ -20,7 +20,7 @@ def cluster_columns(cluster: Any) -> dict[str, Any]:
     """Each way of clustering as a column, with nothing computed."""
     if cluster is None:
         return {}
-    if hasattr(cluster, "columns"):
+    if getattr(cluster, "ndim", 0) == 2 and hasattr(cluster, "columns"):
         cluster = [cluster[name] for name in cluster.columns]
     elif getattr(cluster, "ndim", 0) == 2:
         cluster = [cluster[:, j] for j in range(cluster.shape[1])]
@@ -29,12 +29,11 @@ def cluster_columns(cluster: Any) -> dict[str, Any]:
     if len(cluster) > 2 or any(np.ndim(way) != 1 for way in cluster):
         raise ModelError("`cluster` needs a label for each row, or two such columns.")
     ways = [pd.Series(way) if isinstance(way, list | tuple) else way for way in cluster]
-    return {f"<{name}>": way for name, way in zip(_WAYS, ways, strict=False)}
+    return dict(zip(_WAYS, ways, strict=False))
 
 
 def labels_in(partition: Partition) -> list[Array]:
-    names = [f"<{name}>" for name in _WAYS]
-    ways = [np.asarray(partition.chunks[name]) for name in names if name in partition.chunks]
+    ways = [np.asarray(partition.chunks[name]) for name in _WAYS if name in partition.chunks]
     for way in ways:
         if (missing := pd.isna(way)).any():
             raise ModelError(f"`cluster` has missing labels in {first_rows(missing)}.")

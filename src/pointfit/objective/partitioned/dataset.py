@@ -54,7 +54,7 @@ class Dataset:
         if not marks or combined(marks) != self.survey.fingerprint:
             raise ModelError(
                 "The Dask data have changed since the fit first read them: a file was rewritten, "
-                "or the computation behind them does not repeat. Store or persist them, and fit again."
+                "or the computation behind them does not repeat. Store them, and fit again."
             )
 
     def reduce[T](self, work: Work[T], merge: Merge[T]) -> T:

@@ -83,17 +83,23 @@ class Probe:
         """Each row's log-likelihood must be the same, whatever rows are beside it."""
         pairs = zip(self._pieces, self._picks, strict=True)
         whole, *pieces = (self._densities(arrays, len(picks), points) for arrays, picks in pairs)
-        for piece, picks in zip(pieces, self._picks[1:], strict=True):
-            for name, values in piece.items():
-                expected = whole[name][:, picks]
-                usable = np.abs(expected) < 1e100
-                if not np.allclose(values[usable], expected[usable], rtol=1e-7, atol=1e-7):
+        # Near an exact fit, rounding alone moves a row by a lot: measure by how much.
+        wobble = 1 + np.random.default_rng(0).uniform(-1e-13, 1e-13, len(points[0]))
+        moved = self._densities(self._pieces[0], len(self._picks[0]), [x * wobble for x in points])
+        for name, expected in whole.items():
+            usable = np.abs(expected) + np.abs(moved[name]) < 1e100
+            noise = np.abs(moved[name] - expected).max(1, keepdims=True, initial=0, where=usable)
+            allowed = 1e-7 * (1 + np.abs(expected)) + noise
+            for piece, picks in zip(pieces, self._picks[1:], strict=True):
+                agree = np.abs(piece[name] - expected[:, picks]) <= allowed[:, picks]
+                if not agree[usable[:, picks]].all():
                     raise _entangled(name)
 
     def _densities(
         self, arrays: Mapping[str, Any], length: int, points: list[Array]
     ) -> dict[str, Array]:
-        assembly, found = self._recipe.assemble(arrays), {}
+        assembly = self._recipe.assemble(arrays)
+        found: dict[str, Any] = {}
         if assembly.indivisible:
             raise _entangled(assembly.indivisible[0])
         for part in assembly.joint.likelihood().parts:
@@ -112,5 +118,5 @@ def _entangled(name: str) -> ModelError:
     return ModelError(
         f"The likelihood of `{name}` is not a sum over independent rows, so the partitions of Dask "
         "data would change it. Compute any means, scales or lags as columns beforehand, and leave "
-        f"a Potential unsummed; a series or Gaussian process needs data that are in memory."
+        "a Potential unsummed; a series or Gaussian process needs data that are in memory."
     )

@@ -72,6 +72,8 @@ class Partitioned(Objective):
     def evaluate(
         self, x: Array, order: int, free: Array, basis: Array | None = None
     ) -> Derivatives:
+        if not self.sums.resamples and self.sample.value(x) == -np.inf:
+            return Derivatives(-np.inf)  # what the sample rules out needs no pass
         basis = embedded(basis, free, self.size)
         priors = [part.term.evaluate(x, order, None, basis) for part in self._priors]
         total = add_up([self.sums.at(x, order, basis), *priors])
@@ -122,7 +124,7 @@ class Partitioned(Objective):
         return self.sample
 
     def corners(self, x: Array) -> list[Corner]:
-        """The sample's walls serve: a maximum on them that all rows allow is the maximum for all."""
+        """The sample's walls serve: a maximum on them that all rows allow is the true one."""
         found = self.sample.corners(x)
         for corner in found:
             if corner.is_likelihood and corner.kind != "wall":

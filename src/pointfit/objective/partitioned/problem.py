@@ -82,6 +82,10 @@ class PartitionedProblem(Problem):
         self._probe.check_model()
         self._sample = survey.sample()
         super().__init__(recipe.bind(self._sample.rows.arrays), request)
+        if held := self._held_discrete():
+            recipe = replace(recipe, binding=recipe.binding.with_inputs(held))
+            self._probe = Probe(recipe, survey)
+            self._probe.check_model()
         self._unlist_rows()
 
         self._at_hand = sample = self.assembly.joint

@@ -59,7 +59,7 @@ def _is_stateless(term: Term) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """`binding` has the data that all rows share; `names` are the arrays that a partition brings."""
+    """`binding` has the data that all rows share; a partition brings the arrays in `names`."""
 
     binding: Binding
     names: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Bootstrap weights that each worker draws for itself from a seed, so that none are held or sent."""
+"""Bootstrap weights that each worker draws from a seed, so that none are held or sent."""
 
 from dataclasses import dataclass
 from typing import Any

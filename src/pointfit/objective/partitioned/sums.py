@@ -20,7 +20,7 @@ _CHEAP_HESSIAN = 5000  # operations for each row; reading the row takes about as
 
 @dataclass(frozen=True)
 class _Evaluation:
-    """The work for one partition. With `seeds`, there is a point for each, or one seed and point."""
+    """The work for one partition. With several `seeds`, `x` has a point for each."""
 
     x: Array
     order: int
@@ -100,7 +100,8 @@ class Sums:
         """With no pass, if `x` is within Newton's last, tiny step of a known point."""
         for key, known in self._known.items():
             step = x - np.frombuffer(key)
-            if known.hessian is not None and np.all(np.abs(step) < 1e-6 * (1 + np.abs(x))):
-                if np.abs(step) @ (abs(known.hessian) @ np.abs(step)) < 1e-9:
-                    return float(known.value + step @ (known.gradient + known.hessian @ step / 2))
+            if known.hessian is None or np.any(np.abs(step) > 1e-6 * (1 + np.abs(x))):
+                continue
+            if np.abs(step) @ (abs(known.hessian) @ np.abs(step)) < 1e-6:
+                return float(known.value + step @ (known.gradient + known.hessian @ step / 2))
         return float(self.at(x, 0, None).value)

@@ -72,12 +72,16 @@ class Survey:
 
 
 def fingerprint(rows: Rows) -> int:
-    """A sum of bits, so that it does not depend on how the rows are ordered or partitioned."""
-    total = 0
-    for array in [*rows.arrays.values(), *([] if rows.weights is None else [rows.weights])]:
-        values = array.data if sparse.issparse(array) else array
-        total += int(values.view(f"u{values.itemsize}").sum(dtype=np.uint64))
-    return total % _WORD
+    """A sum of each row's hash, so that the order and partitioning of the rows do not matter."""
+    hashes, total = np.zeros(len(rows), np.uint64), 0
+    arrays: list[Any] = [*rows.arrays.values(), *([] if rows.weights is None else [rows.weights])]
+    for array in arrays:
+        values = np.asarray(array.sum(1)) if sparse.issparse(array) else array
+        bits = values.view(f"u{values.itemsize}")
+        hashes += bits.sum(tuple(range(1, bits.ndim)), dtype=np.uint64)
+        hashes = (hashes ^ (hashes >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
+        total += int(np.count_nonzero(values < 0))  # two sign bits in a row cancel
+    return (total + int(hashes.sum())) % _WORD
 
 
 def combined(fingerprints: list[int]) -> int:

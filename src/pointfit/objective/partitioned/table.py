@@ -1,4 +1,4 @@
-"""One pass over partitioned rows: a job for each partition, with results merged in a fixed order."""
+"""One pass over the rows: a job for each partition, and results merged in a fixed order."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
