@@ -45,7 +45,7 @@ forecasts = pd.concat(
 print(np.exp(forecasts[["estimate", "lower", "upper"]]).round(1), end="\n\n")
 
 # With only 11 firms, the normal approximation for their spread needs checking.
-check = pf.compare_posterior(fit, chains=2, progressbar=False)
+check = pf.compare_posterior(fit, chains=2, draws=500, progressbar=False)
 print(check.verdict)
 
 (output := Path(__file__).parent / "output").mkdir(exist_ok=True)

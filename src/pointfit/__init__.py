@@ -8,10 +8,11 @@ from pointfit.estimation.fitting import fit
 from pointfit.estimation.result import Fit, Mode
 from pointfit.inference.bootstrap import Bootstrap, bootstrap
 from pointfit.inference.covariance import Covariance, covariance
-from pointfit.inference.derived import derive, predict
+from pointfit.inference.derived import derive
 from pointfit.inference.hypotheses import TestResult, lr_test, score_test, wald_test
 from pointfit.inference.likelihood import Likelihood, likelihood
 from pointfit.inference.posterior import PosteriorComparison, compare_posterior
+from pointfit.inference.prediction import predict
 from pointfit.inference.profile import Profile, profile
 from pointfit.inference.selection import compare, log_evidence
 from pointfit.inference.specification import information_test

@@ -58,6 +58,16 @@ def test_irregular_values_never_look_ordinary():
     assert (draws_of("held", "beta")[:, 2] == 0).all()
 
 
+def test_a_value_with_no_sandwich_error_has_no_draws():
+    with pm.Model():
+        m = pm.Flat("m", shape=2)
+        pm.Normal("y", m[[0, 0, 0, 0, 1]], 1, observed=[1.0, 2.0, 4.0, 5.0, 9.0])
+        fit = pf.fit()
+    draws = pf.to_arviz(fit, pf.covariance(fit, "sandwich")).posterior["m"].values[0]
+    assert draws[:, 0].std() == pytest.approx(10**0.5 / 4, rel=0.05)
+    assert np.isnan(draws[:, 1]).all()
+
+
 def test_effects_are_drawn_with_their_errors():
     _, fit = case("mixed")
     np.testing.assert_allclose(draws_of("mixed", "u").std(0), fit.se["u"], rtol=0.06)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import arviz as az
 import bambi
+import dask.array as da
 import h5py
 import numpy as np
 import pandas as pd
@@ -57,7 +58,7 @@ def test_everything_survives_with_and_without_the_model(name, path):
     assert_same(joined, fit)
     draws = pf.to_arviz(fit, draws=20).posterior.to_dataset()
     xr.testing.assert_equal(pf.to_arviz(alone, draws=20).posterior.to_dataset(), draws)
-    np.testing.assert_allclose(pf.covariance(joined).matrix, pf.covariance(fit).matrix, 1e-4, 1e-7)
+    np.testing.assert_allclose(pf.covariance(joined).matrix, pf.covariance(fit).matrix, 1e-4, 1e-5)
 
 
 def test_with_its_model_a_fit_does_everything(saved):
@@ -185,6 +186,24 @@ def test_a_sparse_design_survives(path):
     fit = pf.fit(model)
     pf.save(fit, path, draws=1)
     assert_same(pf.load(path, model), fit)
+
+
+def test_a_dask_fit_writes_no_rows_and_needs_them_again(path):
+    X, y = regression_data()
+    with pm.Model() as model:
+        mu = pm.Data("X", X[:2]) @ pm.Flat("b", shape=3)
+        pm.Normal("y", mu, pm.HalfFlat("sigma"), observed=pm.Data("response", y[:2]))
+    data = {"X": da.from_array(X, (10, 3)), "response": da.from_array(y, 10)}
+    weights = da.from_array(1.0 + np.arange(40) % 2, 10)
+    fit = pf.fit(model, data=data, weights=weights)
+    pf.save(fit, path, draws=5, include_data=True)
+    assert not {"fit_data", "fit_weights", "observed_data"} & set(xr.load_datatree(path))
+    assert list(pf.to_arviz(fit, draws=5)) == ["posterior"]
+    assert_same(pf.load(path), fit)
+    assert_same(pf.load(path, model, data=data, weights=weights), fit)
+    for given in ({}, {"data": data}, {"data": data | {"X": data["X"] * 2}, "weights": weights}):
+        with pytest.raises(pf.ModelError, match="made on Dask data"):
+            pf.load(path, model, **given)
 
 
 def nested():

@@ -14,11 +14,10 @@ from pointfit.estimation.result import Fit
 from pointfit.estimation.solution import Solution
 from pointfit.graph.labels import Axes, as_dataset
 from pointfit.inference.bootstrap import Bootstrap
-from pointfit.inference.covariance import chosen
+from pointfit.inference.covariance import Covariance, chosen
 from pointfit.inference.draws import (
     SAMPLE_DIMS,
     approximate_posterior,
-    natural_draws,
     pointwise_loglik,
     require_room,
     usual_names,
@@ -114,7 +113,16 @@ def drawn_groups(
     with progress("Drawing", True):
         if isinstance(using, Bootstrap):
             points = using.points(draws, rng)
-            posterior = _refits(solution, using, points, names)
+            posterior = _refits(solution, using, names)
+        elif isinstance(using, Covariance) and using.findings:
+            if log_likelihood:
+                raise ModelError(f"`log_likelihood` needs draws of everything. {using.findings[0]}")
+            # An error that this covariance lacks must not pass for a small one.
+            points = _possible_points(
+                problem, Covariance(fit, using.kind, using.spread), draws, rng
+            )
+            lacking = using.se[names].isnull() & fit.se[names].notnull()
+            posterior = approximate_posterior(solution, points, names).where(~lacking)
         else:
             points = _possible_points(problem, using, draws, rng)
             posterior = approximate_posterior(solution, points, names)
@@ -129,15 +137,13 @@ def drawn_groups(
     return groups
 
 
-def _refits(solution: Solution, using: Bootstrap, points: Array, names: list[str]) -> xr.Dataset:
+def _refits(solution: Solution, using: Bootstrap, names: list[str]) -> xr.Dataset:
     """Each refit as the bootstrap read it: an infinite one is inf, not where its search stopped."""
-    problem = solution.problem
-    values = natural_draws(problem, points[None], names)
-    for name in names:
-        quantity = resolve(solution, name, "var_names")[0]
-        if not np.isin(quantity.term.depends, problem.objective.hidden).any():
-            values[name] = using.values(quantity)[using.succeeded][None]
-    return with_sample_coords(as_dataset(problem.parameters.axes, values, SAMPLE_DIMS))
+    axes = solution.problem.parameters.axes
+    require_room(len(using.succeeded), sum(axes[name].size for name in names))
+    pairs = zip(names, resolve(solution, names, "var_names"), strict=True)
+    values = {name: using.values(quantity)[using.succeeded][None] for name, quantity in pairs}
+    return with_sample_coords(as_dataset(axes, values, SAMPLE_DIMS))
 
 
 def _possible_points(
