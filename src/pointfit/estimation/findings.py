@@ -13,6 +13,7 @@ from pointfit.objective.composite import row_core
 from pointfit.objective.corners import Corner
 from pointfit.objective.problem import Problem
 
+_MOST_DIRECTIONS = 5
 _STATUSES = ("infinite", "nonsmooth", "boundary", "unidentified")
 
 
@@ -164,7 +165,7 @@ def _ridges(table: _Table) -> list[Finding]:
     geometry, loose = table.solution.maximum.geometry, table.all.unidentified
     found = []
     remedy = "Fix or remove one of them, or add a prior; pf.derive estimates the combinations that the data determine."
-    for direction in (d for d in geometry.ridges if len(d)):
+    for direction in [d for d in geometry.ridges if len(d)][:_MOST_DIRECTIONS]:
         change = np.where(loose, table.change(direction), 0.0)
         spreads = np.abs(change) > 1e-9 * np.abs(change).max(initial=0)
         if not spreads.any():

@@ -106,7 +106,11 @@ def fit(
         face, z = prepare(problem, by_name(initvals))
         reject_unintegrated_effects(problem, face, face.point(z))
         spans = list(problem.parameters.spans.values())
-        return conclude(problem, face, search(face, z, spans, starts, generator(random_seed)))
+        # New data for a model that has been fitted before are a refit, which Newton does alone.
+        is_refit = data is not None and problem.graph.memo.get("fitted", False)
+        found = search(face, z, spans, starts, generator(random_seed), is_refit)
+        problem.graph.memo["fitted"] = True
+        return conclude(problem, face, found)
 
 
 def generator(seed: Seed) -> np.random.Generator:

@@ -100,8 +100,8 @@ def _non_centred(
                 break
         ratios.append([_stretch_ratios(problem, point, gradient, *pair) for pair in pairs])
     found = np.array(ratios)
-    steady = np.ptp(found, axis=0) < 5e-3 * np.abs(found).min(0)
-    usual = np.isclose(np.abs(found[0])[..., None], [0.5, 1, 2], rtol=0.01).any(-1)
+    steady = np.ptp(found, axis=0) < 0.08 * np.abs(found).min(0)
+    usual = np.isclose(np.abs(found[0])[..., None], [0.5, 1, 2], rtol=0.05).any(-1)
     return {
         name: scale
         for (name, scale), hit in zip(pairs, (steady & usual).any(1), strict=True)

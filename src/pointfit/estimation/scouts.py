@@ -93,8 +93,10 @@ class Scouts:
         if best.exact_fit or not self.usual_count():
             return 0
         uneven = any(found.value < best.value - 1e-4 for found in self.maxima)
-        rugged = uneven or best.geometry.ridges or self.stuck() is not None
-        return min(self._affordable(), _RUGGED if rugged else _USUAL)
+        # A ridge beside a limit is often a component that died, whereas a plain one is just a ridge.
+        died = best.geometry.ridges and best.geometry.limits
+        rugged = uneven or died or self.stuck() is not None
+        return min(self._affordable(), _RUGGED if rugged else _USUAL * (1 + best.is_degenerate))
 
     def run(self, starts: int | None) -> None:
         if not self.maxima and starts != 1:

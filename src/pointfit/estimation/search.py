@@ -29,7 +29,12 @@ class Search:
 
 
 def search(
-    face: Face, z: Array, spans: Sequence[Array], starts: int | None, rng: np.random.Generator
+    face: Face,
+    z: Array,
+    spans: Sequence[Array],
+    starts: int | None,
+    rng: np.random.Generator,
+    is_refit: bool = False,
 ) -> Search:
     pilot = face.objective.pilot()
     rough = face if pilot is None else face.on(pilot)
@@ -37,8 +42,9 @@ def search(
     anchor = face.point(z)
     rough.objective.audit(anchor)
     z = scan_jumps(rough, z)
-    # find_MAP's methods all assume a smooth surface.
-    z = z if has_kinks(rough, anchor) else climb(rough, z)
+    # find_MAP's methods assume a smooth surface, and a concave refit needs no second opinion.
+    if not (has_kinks(rough, anchor) or (is_refit and rough.objective.is_concave)):
+        z = climb(rough, z)
     scouts = Scouts(rough, anchor, spans, rng)
     if pilot is None:
         scouts.add(certify(face, z, anchor))

@@ -99,23 +99,33 @@ def _examine(face: Face, summit: Summit, x: Array, anchor: Array) -> Maximum | N
     if np.isfinite(ordinary.value):
         reference[face.free] = np.nan_to_num(np.abs(ordinary.hessian.diagonal()), posinf=0)
     reference[np.isfinite(face.strides)] = 1.0
-    slack, regular, weak = here.decrement, face, np.empty(0, int)
+    regular, weak = face, np.empty(0, int)
     for _ in range(8):
-        more = regular.free[
-            weak_coordinates(_smooth(regular, summit), summit, reference[regular.free])
-        ]
+        more = weak_coordinates(_smooth(regular, summit), summit, reference[regular.free])
         if not len(more):
             return None
-        weak = np.union1d(weak, more)
-        regular = face.holding(x, weak)
-        summit = ascend(regular, x[regular.free], iterations=60)
+        weak = np.union1d(weak, regular.free[more])
+        regular, summit, is_regular = _hold(face, x, weak)
         if summit.curvature is None:
             return None
         x = regular.point(summit.z)
-        if summit.converged and is_quadratic(_smooth(regular, summit), summit):
-            geometry = Walker(face, regular, summit, weak, anchor, reference, slack).explore()
-            return Maximum(x, summit.value, regular, summit, geometry=geometry)
+        if is_regular:
+            walker = Walker(face, regular, summit, weak, anchor, reference, here.decrement)
+            # Along a straight ridge, the point that keeps the start's values is the tidiest.
+            if (home := walker.homeward()) is not None and (tidy := _hold(face, home, weak))[2]:
+                walker = Walker(face, *tidy[:2], weak, anchor, reference, here.decrement)
+            level = walker.summit.value
+            return Maximum(
+                walker.x, level, walker.regular, walker.summit, geometry=walker.explore()
+            )
     return None
+
+
+def _hold(face: Face, x: Array, weak: Array) -> tuple[Face, Summit, bool]:
+    """The maximum with the weak coordinates held, and whether it is regular."""
+    held = face.holding(x, weak)
+    summit = ascend(held, x[held.free], iterations=60)
+    return held, summit, summit.converged and is_quadratic(_smooth(held, summit), summit)
 
 
 def _runaway(face: Face, failure: Failure, anchor: Array) -> Maximum | Failure:

@@ -76,6 +76,13 @@ class Walker:
         )
         return self.face.push(self.x, step)
 
+    def homeward(self) -> Array | None:
+        """The point with the weak coordinates back at the start, if it is just as high."""
+        x = self.x + self.direction(-self.travel[self.weak])
+        x[self.weak] = self.anchor[self.weak]
+        moves = self.travel[self.weak].any() and not self.logarithmic[self.weak].any()
+        return x if moves and self.face(x[self.face.free], 0).value > self.level - 1e-9 else None
+
     def _visit(self, guess: Array, solve: bool = True) -> tuple[Array, float, float]:
         """The best point with the weak coordinates as in `guess`, its drop, and that of the guess."""
         there = self.regular.holding(guess, np.empty(0, int))

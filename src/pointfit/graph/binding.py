@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,27 +27,25 @@ _LARGEST_COPY = 2**24  # bytes; a larger array is watched by its checksum instea
 row_numbers: ContextVar[Array | None] = ContextVar("row_numbers", default=None)
 
 
-def checksum(values: Any) -> int:
-    if sparse.issparse(values):
-        return checksum(np.array([checksum(part) for part in (values.data, values.indices)]))
-    values = values.T if values.flags.f_contiguous else values
-    blocks = [values] if values.flags.c_contiguous else np.array_split(values, 64)
-    total = 0
-    for block in blocks:
-        total = zlib.crc32(np.ascontiguousarray(block).reshape(-1).view(np.uint8), total)
-    return total
+def checksum(values: Array) -> tuple[int, ...]:
+    def one(block: Array) -> int:
+        return zlib.crc32(np.ascontiguousarray(block).reshape(-1).view(np.uint8))
+
+    with ThreadPoolExecutor(4) as pool:
+        return tuple(
+            pool.map(one, np.array_split(values.T if values.flags.f_contiguous else values, 32))
+        )
 
 
 def order_free_sum(values: Array, weights: Array | None) -> float:
     """A fingerprint of the values that counts a row of weight 2 as two rows."""
     bits = (np.ravel(values) + 0.0).view(np.uint64)
-    mixed = (bits ^ (bits >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
-    shares = (
-        (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9) >> np.uint64(44)
-    ).astype(float)
-    return float(
-        shares.sum() if weights is None else shares.reshape(len(weights), -1).sum(1) @ weights
-    )
+    for block in np.array_split(bits, 1 + len(bits) // 2**15):
+        for shift, factor in ((31, 0x9E3779B97F4A7C15), (29, 0xBF58476D1CE4E5B9)):
+            block ^= block >> np.uint64(shift)
+            block *= np.uint64(factor)
+        block >>= np.uint64(44)
+    return float(bits.sum() if weights is None else bits.reshape(len(weights), -1).sum(1) @ weights)
 
 
 def as_numbers(values: Any, what: str) -> Any:
@@ -94,7 +93,7 @@ class Binding:
     inputs: Mapping[Variable, Any]
     frozen: Mapping[int, Any]
     coords: Mapping[str, Any]
-    watched: tuple[tuple[Any, int], ...] = ()
+    watched: tuple[tuple[Array, tuple[int, ...]], ...] = ()
 
     def evaluator(
         self,

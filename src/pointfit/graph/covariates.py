@@ -55,7 +55,8 @@ def reject_unusable(binding: Binding, infinite: bool = False) -> None:
     seen = set()
     for name, term in terms.items():
         for var, array in _arrays(binding, [term]):
-            if var in seen or array.dtype.kind != "f":
+            # A lone unnamed NaN is PyTensor's own stand-in for a failed factorisation.
+            if var in seen or array.dtype.kind != "f" or (array.size == 1 and not var.name):
                 continue
             seen.add(var)
             with np.errstate(all="ignore"):

@@ -83,6 +83,10 @@ class Programs:
         self._unknowns = self._inputs[: len(self.parameters)]
         self._weights = pt.dvector()
         self.loops = _loops([self._rows])
+        self.factorises = any(
+            "linalg" in type(getattr(node.op, "core_op", node.op)).__module__
+            for node in toposort([self._rows])
+        )
         self._built: dict[tuple[str, tuple[int, ...]], Program | None] = {}
 
     def _detach(self, var: Variable, values: Evaluator) -> Variable:

@@ -1,7 +1,7 @@
 """What a PyMC model declares, as graphs of its parameters and data. The model is never changed."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +12,6 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pymc.data import MinibatchOp
 from pymc.distributions.distribution import PartialObservedRV, support_point
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.distributions.transforms import Ordered
@@ -24,15 +23,14 @@ from pymc.pytensorf import rvs_in_graph
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
-from pytensor.graph.replace import clone_replace, graph_replace
-from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.basic import Alloc
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 from pytensor.xtensor.type import XTensorType
 
 from pointfit.errors import ModelError
 from pointfit.graph.evaluator import through
+from pointfit.graph.rewrites import all_rows, any_length, plain, remade, stand_ins
 
 
 @contextmanager
@@ -89,42 +87,6 @@ class Declared:
         return self.transform is not None and not isinstance(self.transform, Ordered)
 
 
-def _plain(graphs: Sequence[Any]) -> list[Any]:
-    """Graphs of `pymc.dims` models, rewritten with ordinary tensors."""
-    if not any(isinstance(var.type, XTensorType) for var in ancestors(graphs)):
-        return list(graphs)
-    tensors = [var.values if isinstance(var.type, XTensorType) else var for var in graphs]
-    copies = clone_replace(tensors, copy_inputs_over=True)
-    return list(rewrite_graph(copies, include=("lower_xtensor",)))
-
-
-def _remade(graphs: list[Any], swap: Callable[[Any, Any], Any]) -> list[Any]:
-    """Rebuild graphs in order, letting `swap(old, new)` replace each variable."""
-    changed: dict[Any, Any] = {}
-    for node in toposort(graphs):
-        outputs = node.outputs
-        if not changed.keys().isdisjoint(node.inputs):
-            outputs = node.op.make_node(*(changed.get(var, var) for var in node.inputs)).outputs
-        for old, new in zip(node.outputs, outputs, strict=True):
-            if (swapped := swap(old, new)) is not old:
-                changed[old] = swapped
-    return [changed.get(var, var) for var in graphs]
-
-
-def _all_rows(old: Any, new: Any) -> Any:
-    """All the data in place of a minibatch."""
-    return old.owner.inputs[old.index] if isinstance(old.owner.op, MinibatchOp) else new
-
-
-def _any_length(density: Any, value: Any) -> Any:
-    """Drop PyMC's broadcast to the declared size, so that the data alone set the number of rows."""
-    if density.owner and isinstance(density.owner.op, Alloc):
-        inner = density.owner.inputs[0]
-        if inner.type.ndim == density.type.ndim and value in ancestors([inner]):
-            return inner
-    return density
-
-
 class ModelGraph:
     """Everything about a model that does not depend on the values of its data."""
 
@@ -168,26 +130,29 @@ class ModelGraph:
 
     def _observation(self, model: pm.Model, rv: Any) -> Declared:
         whole = rv.owner.inputs[0] if isinstance(rv.owner.op, MinibatchRandomVariable) else rv
-        whole, data = _remade([whole, *_plain([model.rvs_to_values[rv]])], _all_rows)
+        whole, data = remade([whole, *plain([model.rvs_to_values[rv]])], all_rows)
         joined = self._deterministics.get(rv.name.removesuffix("_observed"))
         join = None if joined is None else through(joined).owner
         present = join.inputs[2:] if join and join.inputs[1:2] == [rv] else None
         return Declared(rv.name, whole, whole.type(rv.name), data=data, present=present)
 
     def _densities(self) -> dict[str, Any]:
+        hidden = stand_ins(list(self._values))
+        rvs = remade(list(self._values), roots=hidden)
         try:
             terms = transformed_conditional_logp(
-                list(self._values),
-                rvs_to_values=self._values,
-                rvs_to_transforms=self._transforms,
+                rvs,
+                rvs_to_values=dict(zip(rvs, self._values.values(), strict=True)),
+                rvs_to_transforms=dict(zip(rvs, self._transforms.values(), strict=True)),
                 jacobian=False,
             )
         except (NotImplementedError, RuntimeError) as error:
             raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
+        terms = remade(terms, roots={new: old for old, new in hidden.items()})
         potentials = self.in_values(list(self.potential_sources.values()))
         names = [*self.random, *self.potential_sources]
-        found = dict(zip(names, [*_plain(terms), *potentials], strict=True))
-        return found | {n: _any_length(found[n], own.value) for n, own in self.observed.items()}
+        found = dict(zip(names, [*plain(terms), *potentials], strict=True))
+        return found | {n: any_length(found[n], own.value) for n, own in self.observed.items()}
 
     def in_values(self, graphs: Sequence[Any], values: dict[Any, Any] | None = None) -> list[Any]:
         """The graphs as functions of the unconstrained values instead of the random variables."""
@@ -198,7 +163,7 @@ class ModelGraph:
             replaced = replace_rvs_by_values(
                 graphs, rvs_to_values=values, rvs_to_transforms=self._transforms
             )
-            return _plain(replaced)
+            return plain(replaced)
 
     def _remembered(self, key: Any, graph: Any) -> Any:
         if key not in self.memo:
@@ -255,7 +220,7 @@ class ModelGraph:
         if ("generative", redrawn) not in self.memo:
             held = {own.rv: own.value for name, own in self.unknowns.items() if name not in redrawn}
             with building():
-                sized = _remade([own.rv for own in self.observed.values()], self._resized)
+                sized = remade([own.rv for own in self.observed.values()], self._resized)
             self.memo["generative", redrawn] = self.in_values(sized, held)
         return self.memo["generative", redrawn]
 
@@ -276,7 +241,11 @@ class ModelGraph:
                 initval_strategies=self._initvals,
                 return_transformed=True,
             )
-            return dict(zip(self.unknowns, _plain(graphs), strict=True))
+            # PyMC works on clones of the containers, which `data=` would not reach.
+            own = {id(v.container): v for v in self.roots if isinstance(v, SharedVariable)}
+            clones = (v for v in ancestors(graphs) if isinstance(v, SharedVariable))
+            graphs = remade(graphs, roots={v: own.get(id(v.container), v) for v in clones})
+            return dict(zip(self.unknowns, plain(graphs), strict=True))
 
     def unknowns_behind(self, graphs: Sequence[Any]) -> list[str]:
         """The free variables that the graphs depend on, directly or not."""

@@ -54,19 +54,23 @@ class DenseCurvature:
         return directions, bends, self.at.gradient @ directions
 
     def _sharpen(self, surface: Surface, z: Array) -> None:
-        """Differentiate again along stretched directions, which resolves tiny eigenvalues."""
-        directions, bends, _ = self.spectrum
-        basis = directions / np.sqrt(np.maximum(np.abs(bends), self.precision))
+        """Differentiate again along the weak directions, stretched, which resolves their curvature."""
+        directions, bends, slopes = (part.copy() for part in self.spectrum)
+        weak = np.abs(bends) < self.precision**0.25
+        basis = directions[:, weak] / np.sqrt(np.maximum(np.abs(bends[weak]), self.precision))
         again = surface(z, 2, basis)
         if again.hessian is None or not np.all(np.isfinite(again.hessian)):
             return
-        bends, vectors = np.linalg.eigh(-again.hessian)
-        whitening = vectors / np.sqrt(np.maximum(np.abs(bends), 1e-13))
-        _, widths, turn = np.linalg.svd(self.scale[:, None] * basis @ whitening)
+        values, vectors = np.linalg.eigh(-again.hessian)
+        whitening = vectors / np.sqrt(np.maximum(np.abs(values), 1e-13))
+        _, widths, turn = np.linalg.svd(
+            self.scale[:, None] * basis @ whitening, full_matrices=False
+        )
         mix = whitening @ turn.T / np.maximum(widths, 1e-150)
-        sharpened = -np.einsum("ij,ij->j", mix, again.hessian @ mix)
-        order = np.argsort(sharpened)
-        self.spectrum = (basis @ mix)[:, order], sharpened[order], (again.gradient @ mix)[order]
+        directions[:, weak], slopes[weak] = basis @ mix, again.gradient @ mix
+        bends[weak] = -np.einsum("ij,ij->j", mix, again.hessian @ mix)
+        order = np.argsort(bends)
+        self.spectrum = directions[:, order], bends[order], slopes[order]
 
     def _lengths(self, damping: float) -> Array:
         _, bends, slopes = self.spectrum

@@ -40,7 +40,7 @@ def ascend(
     """Climb from `z` with a trust region; `stop` may end the climb early."""
     at, radius, noise = surface(z, 2), np.inf, 0.0
     here: Curvature | None = None
-    best, idle = np.inf, 0
+    best, idle, previous = np.inf, 0, 0.0
     for _ in range(iterations):
         here = curvature_at(surface, z, at, None if here is None else here.scale)
         if here is None:
@@ -52,7 +52,11 @@ def ascend(
         floor = max(noise, 4e-16 * abs(at.value), 1e-15)
         idle = idle + 1 if best / 2 <= here.decrement < 100 * floor else 0
         best = min(best, here.decrement) if here.decrement < 100 * floor else np.inf
-        if here.decrement <= tolerance or idle >= 2:
+        # Where Hessians are dear, one that is 1e-4 standard errors from the maximum will do.
+        # The same holds once the convergence is seen to be quadratic.
+        ample = here.plain and (surface.costly or here.decrement < 1e-7 * previous < 1e-7)
+        enough, previous = max(tolerance, 1e-8 * ample), here.decrement
+        if here.decrement <= enough or idle >= 2:
             if (away := _leave_saddle(surface, z, here, floor)) is None:
                 return _finish(surface, z, here, noise)
             z, at, radius = away, surface(away, 2), np.inf
@@ -60,7 +64,7 @@ def ascend(
         if stop is not None and stop(z, at.value):
             break
         if surface.costly and here.plain and radius == np.inf:
-            moved = _coast(surface, z, here, tolerance, floor)
+            moved = _coast(surface, z, here, enough, floor)
             if moved is not None:
                 z, at = moved, surface(moved, 2)
                 continue
@@ -137,7 +141,8 @@ def _coast(
         decrement = float(step @ at.gradient)
         if np.any(np.abs(step) > surface.stride) or (decrement > last / 2 and len(history) > 3):
             break
-        if decrement < 30 * tolerance:
+        # The next step should shrink the distance at least as much as the last one did.
+        if decrement * min(1, 3 * decrement / last if history else 1) < tolerance:
             return z + step
         ahead = surface(z + step, 1)
         if not ahead.value - at.value > 0.05 * decrement - 4 * floor:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pointfit.algebra.build import sub
-from pointfit.algebra.expression import IMPOSSIBLE, Expr
+from pointfit.algebra.expression import IMPOSSIBLE, Expr, ordered
 from pointfit.algebra.shape import Seam, seams
 from pointfit.numerics.types import Array
 from pointfit.objective.composite import Composite, row_core
@@ -117,7 +117,9 @@ def _kind(term: Any, seam: Seam, x: Array) -> str:
     gap = np.abs(over - under)[:, usable]
     size = (np.abs(under) + np.abs(over))[:, usable]
     if (gap[0] > 1e-2 + 1e-8 * size[0]).any():
-        return "jump"
+        # A threshold with no data in it is a change of formula, which the certificate will notice.
+        reads_data = any(expr.op in ("column", "flag") for expr in ordered([seam.position]))
+        return "jump" if reads_data else "wall"
     return "kink" if (gap[1:] > 1e-3 * size[1:] + 1e-9 * size[1:].max(0)).any() else "wall"
 
 

@@ -22,6 +22,7 @@ from pointfit.numerics.types import (
 from pointfit.objective.term import Block, Term, assemble, refuse_if_too_dense, widened
 
 _BATCH_ENTRIES = 2**21
+_FEW = 40
 
 
 class GeneralTerm(Term):
@@ -49,7 +50,12 @@ class GeneralTerm(Term):
 
     @property
     def precision(self) -> float:
-        return EXACT if self._trusted == 2 else DIFFERENCED
+        return EXACT if self._trusted == 2 and not self._is_few else DIFFERENCED
+
+    @property
+    def _is_few(self) -> bool:
+        """Through a factorisation, a few differences cost less than building the exact product."""
+        return self.programs.factorises and len(self.depends) <= _FEW
 
     def _unpack(self, local: Array, which: tuple[int, ...]) -> list[Array]:
         batch = local.shape[:-1]
@@ -71,7 +77,9 @@ class GeneralTerm(Term):
 
     def _moving(self, directions: Array | None) -> tuple[int, ...]:
         """The parameters that the directions move. Leaving out the rest can save most of the work."""
-        return tuple(i for i in self._all if directions is None or directions[self._spans[i]].any())
+        if directions is None or self.programs.loops:
+            return self._all
+        return tuple(i for i in self._all if directions[self._spans[i]].any())
 
     def _scattered(self, parts: list[Array], moving: tuple[int, ...], *batch: int) -> Array:
         found = np.zeros((*batch, len(self.depends)))
@@ -127,7 +135,8 @@ class GeneralTerm(Term):
             return self.evaluate(x, order, weights)
         refuse_if_too_dense(len(wanted) if order == 2 else 0)
         directions = dense(summing_matrix(np.flatnonzero(wanted), len(wanted)))
-        return self._placed(x, order, weights, directions, self.depends[wanted], self.size)
+        # This is the Hessian of integrated effects, whose log-determinant is differenced in turn.
+        return self._placed(x, order, weights, directions, self.depends[wanted], self.size, True)
 
     def _placed(
         self,
@@ -137,17 +146,18 @@ class GeneralTerm(Term):
         directions: Array | None,
         where: Array,
         size: int,
+        exact: bool = False,
     ) -> Derivatives:
         """Derivatives along the directions, which are the coordinates `where` among `size`."""
         own = np.ones(self.count) if weights is None else weights
-        value, part, bend = self._local(x[self.depends], own, order, directions)
+        value, part, bend = self._local(x[self.depends], own, order, directions, exact)
         gradient = np.zeros(size)
         gradient[where] = part
         blocks = [Block(where, where, bend, False)] if len(where) else []
         return Derivatives(value, gradient, assemble(blocks, size) if order == 2 else None)
 
     def _local(
-        self, local: Array, weights: Array, order: int, directions: Array | None
+        self, local: Array, weights: Array, order: int, directions: Array | None, exact: bool
     ) -> Derivatives:
         moving = self._moving(directions)
         value, gradient, _ = self._gradient(local, weights, moving)
@@ -166,11 +176,12 @@ class GeneralTerm(Term):
         if not usable:
             self._trusted = min(self._trusted, 1)
             return self._differencer.from_values(total, local, directions, order)
-        bends = self._push("bend", local, weights, directions)
+        differenced = self._is_few and not exact
+        bends = None if differenced else self._push("bend", local, weights, directions)
         if bends is not None:
             hessian = directions.T @ bends
             return Derivatives(value, gradient @ directions, (hessian + hessian.T) / 2)
-        self._trusted = 1
+        self._trusted = self._trusted if differenced else 1
         hessian = self._differencer.hessian(
             total, lambda point: self._gradient(point, weights, moving).gradient, local, directions
         )
@@ -196,9 +207,10 @@ class GeneralTerm(Term):
         )
 
     def audit(self, x: Array) -> bool:
-        before = self._trusted
+        before, few = self._trusted, self._is_few
         if before and self.programs.get("gradient", self._all):
-            self._trusted = min(before, right_order(self, x, before))
+            right = right_order(self, x, 1 if few else before)
+            self._trusted = before if few and right else right
         return self._trusted != before
 
 

@@ -65,7 +65,7 @@ class Groups:
                 summing_matrix(groups, self.count)
                 @ sum(p * m for p, m in zip(pulls, moves, strict=True)).T
             )  # type: ignore[union-attr]
-        for part, weights in effects.others:
+        for part, weights in (pair for pair in effects.others if pair[0].is_likelihood):
             scores = part.term.jacobian(x) @ basis
             adding = summing_matrix(self.of_unit[part.unit_index], self.count)
             total += adding @ (scores if weights is None else scores * weights[:, None])

@@ -246,14 +246,13 @@ class RowTerm(Term):
         """Turn the designs before multiplying them, which halves the digits lost to collinearity."""
         shape = (table.shape[-1], basis.shape[1])
         turned = [np.broadcast_to(c.T, shape) for c in self.channels(basis.T, matrices)]
-        gradient, hessian = np.zeros(shape[1]), np.zeros((shape[1], shape[1]))
-        for key, weights in zip(keys[1:], table[1:], strict=True):
-            if len(key) == 1:
-                gradient += weights @ turned[key[0]]
-            else:
-                part = (turned[key[0]].T * weights) @ turned[key[1]]
-                hessian += part if key[0] == key[1] else part + part.T
-        return [gradient, hessian]
+        gradient = sum((table[1 + k] @ own for k, own in enumerate(turned)), np.zeros(shape[1]))
+        half = np.zeros((shape[1], shape[1]))
+        for k, own in enumerate(turned):
+            seconds = [(key[1], w) for key, w in zip(keys, table, strict=True) if key[:-1] == (k,)]
+            if seconds:
+                half += own.T @ sum(turned[c] * (w / (1 + (c == k)))[:, None] for c, w in seconds)
+        return [gradient, half + half.T]
 
     def jacobian(self, x: Array) -> Matrix:
         matrices = self.matrices(slice(0, self.count))

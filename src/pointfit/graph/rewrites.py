@@ -1,0 +1,63 @@
+"""The few changes that a model's graphs need before they are read. The originals stay whole."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pymc.data import MinibatchOp
+from pytensor.graph.basic import Constant
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.basic import Alloc
+from pytensor.xtensor.type import XTensorType
+
+_LARGE = 200_000
+
+
+def plain(graphs: Sequence[Any]) -> list[Any]:
+    """Graphs of `pymc.dims` models, rewritten with ordinary tensors."""
+    if not any(isinstance(var.type, XTensorType) for var in ancestors(graphs)):
+        return list(graphs)
+    tensors = [var.values if isinstance(var.type, XTensorType) else var for var in graphs]
+    copies = clone_replace(tensors, copy_inputs_over=True)
+    return list(rewrite_graph(copies, include=("lower_xtensor",)))
+
+
+def remade(
+    graphs: Sequence[Any],
+    swap: Callable[[Any, Any], Any] = lambda old, new: new,
+    roots: Mapping[Any, Any] | None = None,
+) -> list[Any]:
+    """Rebuild graphs on new `roots`, letting `swap(old, new)` replace each computed variable."""
+    changed = dict(roots or {})
+    for node in toposort(graphs):
+        outputs = node.outputs
+        if not changed.keys().isdisjoint(node.inputs):
+            inputs = [changed.get(var, var) for var in node.inputs]
+            outputs = node.clone_with_new_inputs(inputs, strict=False).outputs
+        for old, new in zip(node.outputs, outputs, strict=True):
+            if (swapped := swap(old, new)) is not old:
+                changed[old] = swapped
+    return [changed.get(var, var) for var in graphs]
+
+
+def all_rows(old: Any, new: Any) -> Any:
+    """A `swap` that puts all the data in place of a minibatch."""
+    return old.owner.inputs[old.index] if isinstance(old.owner.op, MinibatchOp) else new
+
+
+def stand_ins(graphs: Sequence[Any]) -> dict[Any, Any]:
+    """A placeholder for each large matrix, which PyTensor's rewrites would otherwise hash."""
+    matrices = (
+        v for v in ancestors(graphs) if isinstance(v, Constant) and getattr(v, "ndim", 0) > 1
+    )
+    return {var: var.type() for var in matrices if var.data.size > _LARGE}
+
+
+def any_length(density: Any, value: Any) -> Any:
+    """Drop PyMC's broadcast to the declared size, so that the data alone set the number of rows."""
+    if density.owner and isinstance(density.owner.op, Alloc):
+        inner = density.owner.inputs[0]
+        if inner.type.ndim == density.type.ndim and value in ancestors([inner]):
+            return inner
+    return density
