@@ -127,3 +127,11 @@ def test_a_median_is_always_one_of_the_values():
 def test_bad_options(logistic, options):
     with pytest.raises(pf.ModelError):
         pf.bootstrap(logistic.fit, **options)
+
+
+def test_a_boundary_estimate_gets_no_interval_of_zero_width():
+    with pm.Model():
+        pm.Bernoulli("y", pm.Uniform("p"), observed=[1] * 10)
+        fit = pf.fit()
+    row = pf.summary(fit, pf.bootstrap(fit, 10)).loc["p"]
+    assert row[["se", "lower", "upper"]].isna().all()

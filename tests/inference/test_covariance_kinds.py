@@ -94,7 +94,7 @@ PLAIN = {"use_correction": False}
 @pytest.mark.parametrize(
     ("ours", "cov_type", "theirs"),
     [
-        ({}, "HC0", None),
+        ({}, "HC0", {"scaling_factor": None}),
         ({"cluster": pd.Series(FIRM).astype(str)}, "cluster", {"groups": FIRM} | PLAIN),
         ({"cluster": [FIRM, YEAR]}, "cluster", {"groups": np.c_[FIRM, YEAR]} | PLAIN),
         ({"lags": 4}, "HAC", {"maxlags": 4} | PLAIN),
@@ -202,3 +202,29 @@ def test_bad_options(poisson, options, message):
 def test_information_test_tells_when_the_sandwich_is_needed(poisson, logistic):
     assert pf.information_test(logistic.fit, 39).pvalue > 0.1
     assert pf.information_test(poisson.fit, 39).pvalue == 1 / 40
+
+
+def test_a_coefficient_behind_one_cluster_has_no_cluster_error(linear):
+    """Its residuals sum to zero, so statsmodels reports an error near zero for it."""
+    x, y = linear.X[:, 2], linear.y
+    with pm.Model():
+        pm.Normal("y", pm.Flat("b") * x + pm.Flat("a", shape=25)[FIRM], 1, observed=y)
+        found = pf.covariance(pf.fit(), "sandwich", cluster=FIRM)
+    options = {"cov_type": "cluster", "cov_kwds": {"groups": FIRM} | PLAIN}
+    assert_allclose(found.se["b"], sm.OLS(y, np.c_[x, np.eye(25)[FIRM]]).fit(**options).bse[0])
+    assert found.se["a"].isnull().all() and len(found.findings[0].parameters) == 25
+
+
+def test_a_priors_curvature_is_on_the_natural_scale():
+    with pm.Model():
+        pm.Binomial("y", 10, pm.Beta("p", 3, 3), observed=9)
+        found, p = pf.covariance(pf.fit(), "expected"), 11 / 14
+    assert_allclose(found.se["p"], (10 / p / (1 - p) + 2 / p**2 + 2 / (1 - p) ** 2) ** -0.5)
+
+
+def test_a_negative_two_way_variance_is_refused():
+    row, column = np.divmod(np.arange(16), 4)
+    y = (-1.0) ** (row + column) + 0.01 * (row + column)
+    with pm.Model(), pytest.raises(pf.ModelError, match="negative variance"):
+        pm.Normal("y", pm.Flat("mu"), 1, observed=y)
+        pf.covariance(pf.fit(), "sandwich", cluster=[row, column])

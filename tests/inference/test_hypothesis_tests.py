@@ -171,3 +171,29 @@ def test_evidence_with_a_uniform_prior_and_with_two_modes():
 def test_evidence_needs_proper_priors(logistic):
     with pytest.raises(pf.ModelError, match="proper priors"):
         pf.log_evidence(logistic.fit)
+
+
+def test_evidence_of_a_simplex():
+    with pm.Model():
+        pm.Multinomial("y", 600, pm.Dirichlet("p", [1.0, 2, 3]), observed=[100, 200, 300])
+        found = pf.log_evidence(pf.fit())
+    exact = stats.dirichlet_multinomial.logpmf([100, 200, 300], [1, 2, 3], 600)
+    assert_allclose(found, exact, atol=0.005)
+
+
+@pytest.mark.parametrize("transform", ["log", "ordered"])
+def test_evidence_refuses_a_prior_that_a_transform_cuts_short(transform):
+    with pm.Model(), pytest.raises(pf.ModelError, match="not normalised"):
+        own = getattr(pm.distributions.transforms, transform)
+        pm.Normal("y", pm.Normal("m", shape=2, transform=own, initval=[1, 2]), 1, observed=[2, 5])
+        pf.log_evidence(pf.fit())
+
+
+def test_a_mixture_component_cannot_be_tested_by_chi_squared():
+    y = np.random.default_rng(0).normal(np.repeat([0, 2.5], [80, 20]))
+    with pm.Model():
+        pm.Normal("y", pm.Flat("m"), 1, observed=y)
+        small = pf.fit()
+    with pm.Model(), pytest.raises(pf.ModelError, match="mean nothing under the null"):
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(2)), pm.Flat("mu", shape=2), 1, observed=y)
+        pf.lr_test(small, pf.fit())

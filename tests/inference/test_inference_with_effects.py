@@ -81,11 +81,12 @@ def test_predictions_for_known_and_new_groups(grouped):
     assert_allclose(new[["estimate", "se"]], [[mu, float(fit.se["mu"])]] * 2)
     drawn = pf.predict(fit, data, kind="observation", new_groups=["u"])
     assert_allclose(drawn["se"], np.sqrt(tau**2 + sigma**2 + float(fit.se["mu"]) ** 2), 0.06)
-    with pytest.raises(pf.ModelError, match="new_groups"):
-        pf.predict(fit, {"group": [12]})
+    for unseen in (12, -1):
+        with pytest.raises(pf.ModelError, match="new_groups"):
+            pf.predict(fit, {"group": [unseen]})
 
 
-def test_a_profile_or_a_bootstrap_keeps_the_effects_own_errors(grouped):
+def test_a_bootstrap_keeps_the_effects_own_errors(grouped):
     fit, data = grouped.fit, {"group": [3]}
     own = pf.predict(fit, data)
     found = pf.predict(fit, data, using=pf.bootstrap(fit, 150, "parametric"))
@@ -98,3 +99,17 @@ def test_compare_posterior_samples_the_effects_too(grouped):
     assert found.idata.posterior["u"].shape == (2, 400, 12)
     assert abs(found.table.loc["mu", "shift"]) < 0.3
     assert found.table.loc["tau", "shift"] < -0.3
+
+
+def test_reml_fits_compare_only_with_the_same_fixed_effects(grouped):
+    def reml(x, **options):
+        with pm.Model():
+            u = pm.Normal("u", 0, pm.HalfFlat("tau"), shape=12)
+            mean = pm.Flat("mu") + pm.Flat("b") * stats.zscore(x) + u[grouped.group]
+            pm.Normal("y", mean, pm.HalfFlat("sigma"), observed=grouped.y)
+            return pf.fit(integrate=["u", "mu", "b"], **options)
+
+    x = np.arange(60.0) % 7
+    assert pf.lr_test(reml(x, fixed={"sigma": 1.0}), reml(x)).df == 1
+    with pytest.raises(pf.ModelError, match="same fixed effects"):
+        pf.compare({"linear": reml(x), "squared": reml(x**2)})

@@ -196,3 +196,45 @@ def test_only_what_the_data_determine_has_an_error():
 def test_bad_input(logistic, options, message):
     with pytest.raises(pf.ModelError, match=message):
         pf.predict(logistic.fit, **options)
+
+
+def test_a_hurdle_has_no_formula_for_its_mean_yet_gets_the_right_error():
+    y = np.random.default_rng(0).poisson(np.exp(1 + x / 2))
+    with pm.Model():
+        psi, a, b = pm.Uniform("psi"), pm.Flat("a"), pm.Flat("b")
+        pm.HurdlePoisson("y", psi, pm.math.exp(a + b * pm.Data("x", x)), observed=y)
+        fit = pf.fit()
+    rate = pm.math.exp(a + b * 0.5)
+    for using in (None, pf.profile(fit, "b")):
+        exact = pf.derive(fit, psi * rate / (1 - pm.math.exp(-rate)), using).iloc[0]
+        found = pf.predict(fit, {"x": [0.5]}, using=using).iloc[0]
+        assert_allclose(found["estimate"], exact["estimate"], atol=4 * found["mc_error"])
+        assert_allclose(found[["se", "lower", "upper"]], exact[["se", "lower", "upper"]], 0.02)
+
+
+def test_an_average_over_new_rows_is_taken_over_them():
+    with pm.Model():
+        own = pm.Data("x", x)
+        mu = pm.Flat("a") + pm.Flat("b") * (own - own.mean())
+        pm.Deterministic("average", mu.mean())
+        pm.Normal("y", mu, 1, observed=x)
+        fit = pf.fit()
+    assert_allclose(pf.predict(fit, {"x": GRID}, "average")["estimate"], GRID.mean())
+
+
+def test_a_response_that_another_depends_on_needs_new_rows_too():
+    with pm.Model():
+        own = pm.Data("x", x)
+        m = pm.Normal("m", pm.Flat("a") * own, 1, observed=pm.Data("seen", 2 * x), shape=own.shape)
+        pm.Normal("y", pm.Flat("b") * m, 1, observed=6 * x)
+        fit = pf.fit()
+    with pytest.raises(pf.ModelError, match="also needs new rows for m"):
+        pf.predict(fit, {"x": x[::-1]}, "y")
+    found = pf.predict(fit, {"x": GRID, "seen": GRID + 1}, "y")
+    assert_allclose(found["estimate"], 3 * (GRID + 1))
+
+
+def test_a_rate_of_zero_does_not_make_new_counts_certain():
+    with pm.Model():
+        pm.Poisson("y", pm.HalfFlat("rate"), observed=[0, 0, 0])
+        assert pf.predict(pf.fit(), kind="observation")["upper"].isna().all()

@@ -195,3 +195,32 @@ def test_bad_requests(logistic):
         pf.profile(logistic.fit, "beta[z]").contour("beta", "beta[z]")
     with pytest.raises(pf.ModelError, match=r"result of pf\.fit"):
         pf.profile(logistic.model)
+
+
+def test_a_probability_that_rounds_to_one_keeps_its_other_side():
+    row = ends(separated(), lambda a, slope: pm.math.sigmoid(a + 2 * slope))
+    x, y, logit = np.array([-1.0, 0, 0, 1]), [0, 0, 1, 1], special.logit(row["lower"])
+    best = optimize.minimize_scalar(
+        lambda b: -stats.bernoulli.logpmf(y, special.expit(logit + b * (x - 2))).sum(), (0, 1)
+    )
+    assert_allclose(best.fun - np.log(4), DROP, 1e-3)
+    assert (row["upper"], row["upper_status"]) == (1, "limit")
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1.0, 1e25])
+def test_a_scale_in_any_units(unit):
+    y = np.array([1.0, -2.0])
+    with pm.Model():
+        pm.Normal("y", 0, pm.HalfFlat("sigma"), observed=unit * y)
+        table = pf.profile(pf.fit(), ["sigma", lambda sigma: 2 * sigma]).table
+    sigmas = np.ravel(table[["lower", "upper"]].T / unit / [1, 2])
+    drops = stats.norm.logpdf(y, 0, 2.5**0.5).sum() - stats.norm.logpdf(y[:, None], 0, sigmas).sum(
+        0
+    )
+    assert_allclose(drops, DROP, 1e-3)
+
+
+def test_a_curve_from_a_limit_has_its_points_where_it_falls():
+    curve = pf.profile(proportion(5, 5)).curves["p"]
+    assert_allclose(curve["drop"], -5 * np.log(curve["value"]), atol=1e-6)
+    assert (curve["drop"] > 0.05).sum() > 6

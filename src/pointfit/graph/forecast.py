@@ -1,7 +1,7 @@
 """The mean and the random draws of a variable, for rows that the model was not declared with."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +11,18 @@ import pytensor.tensor as pt
 from pymc.distributions.moments.means import mean
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.exceptions import UndefinedMomentException
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.basic import node_rewriter, out2in
+from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
+from pytensor.scan.op import Scan
 
 from pointfit.errors import ModelError, listing
 from pointfit.graph.binding import Binding, first_rows
 from pointfit.graph.labels import Axes
+from pointfit.graph.operations import inlined
 from pointfit.graph.structure import building
 from pointfit.numerics.types import Array
 
@@ -50,17 +55,26 @@ class Forecast:
             if var.type.ndim and fitted.inputs[var].shape[0] in self._lengths
         }
         self._copies = {var: var.type() for var in self._by_row.values()}
-        given = {
-            own.value: np.asarray(data[n]) for n, own in self.graph.observed.items() if n in data
-        }
         self.binding = fitted.with_data(data, respond=False).with_inputs(
-            given | {copy: fitted.inputs[var] for var, copy in self._copies.items()}
+            {copy: fitted.inputs[var] for var, copy in self._copies.items()}
         )
+        self._responses = self._new_responses()
+        self.binding = self.binding.with_inputs(self._responses)
         self._source = self._in_values(frozenset())
         self._check_indices()
         self.shape = self._new_shape()
         self.size = math.prod(self.shape)
         self.is_multivariate = self._own is not None and self._own.rv.owner.op.ndim_supp > 0
+
+    def _new_responses(self) -> dict[Variable, Array]:
+        """Other observed variables that `data` replaces, by their names or their containers'."""
+        changed, found = set(map(self.graph.containers.get, self._data)), {}
+        for name, own in self.graph.observed.items():
+            if name in self._data:
+                found[own.value] = np.asarray(self._data[name])
+            elif name != self.name and changed.intersection(ancestors([own.data])):
+                found[own.value] = self.binding.evaluator().value(own.data)
+        return found
 
     def _in_values(self, redrawn: frozenset[str]) -> Any:
         """The variable given all the others, with any statistic of the rows as it was fitted."""
@@ -129,17 +143,19 @@ class Forecast:
     def _new_shape(self) -> tuple[int, ...]:
         values = self.binding.evaluator(self._point)
         used = _read_by(self._source)
-        needed = {key: var for key, var in self._by_row.items() if var in used}
-        if needed.keys() & self._data.keys() and (missing := needed.keys() - self._data.keys()):
-            raise ModelError(f"`data` also needs new rows for {listing(sorted(missing))}.")
+        columns = self._by_row | {name: own.value for name, own in self.graph.observed.items()}
+        columns = {key: var for key, var in columns.items() if var.type.ndim}
+        needed = {key: var for key, var in columns.items() if var in used}
+        given = {key for key, var in columns.items() if key in self._data or var in self._responses}
+        # Columns of one length are one table, whose rows are replaced whole or not at all.
+        length = {key: self._fitted.inputs[var].shape[:1] for key, var in columns.items()}
+        replaced = {length[key] for key in given}
+        if missing := [key for key in needed if key not in given and length[key] in replaced]:
+            raise ModelError(f"`data` also needs new rows for {listing(missing)}.")
         if self._own is None:
             return values.shape(self._source)
         shape = self._fitted.inputs[self._own.value].shape
-        lengths = [
-            values.shape(var)[0]
-            for var in needed.values()
-            if self._fitted.inputs[var].shape[:1] == shape[:1]
-        ]
+        lengths = [values.shape(var)[0] for key, var in needed.items() if length[key] == shape[:1]]
         return (lengths[0], *shape[1:]) if lengths else shape
 
     def labels(self, shape: tuple[int, ...]) -> list[str]:
@@ -185,7 +201,8 @@ class Forecast:
     def sampler(self, count: int, centred: bool = False) -> Any:
         """A graph of `count` draws; new groups have their effects drawn too, unless `centred`."""
         redraws = self.new_groups and not centred
-        return self._resized(self._in_values(self.new_groups) if redraws else self._centred, count)
+        source = self._in_values(self.new_groups) if redraws else self._centred
+        return without_histories(self._resized(source, count))
 
     def draw(
         self, sampler: Any, point: Mapping[Variable, Array], rng: np.random.Generator
@@ -196,6 +213,29 @@ class Forecast:
             )
         except NotImplementedError as error:
             raise ModelError(f"New values of `{self.name}` cannot be simulated: {error}") from error
+
+
+def _has_loop(graphs: Sequence[Any]) -> bool:
+    ops = [var.owner.op for var in ancestors(graphs) if var.owner]
+    inner = (op.inner_outputs for op in ops if isinstance(op, OpFromGraph))
+    return any(isinstance(op, Scan) for op in ops) or any(map(_has_loop, inner))
+
+
+@node_rewriter([OpFromGraph])
+def _inline(graph: Any, node: Any) -> Any:
+    return inlined(node)
+
+
+def without_histories(draws: Any) -> Any:
+    """The same draws from loops that keep only the steps that are used.
+
+    As PyMC builds it, a rejection sampler sets aside room for 10,000 tries at each value.
+    """
+    if not _has_loop([draws]):
+        return draws
+    with building():
+        flat = rewrite_graph(draws, include=(), custom_rewrite=out2in(_inline), clone=True)
+        return rewrite_graph(flat, include=("ShapeOpt", "canonicalize", "scan_save_mem"))
 
 
 def _read_by(root: Any) -> set[Variable]:

@@ -174,9 +174,7 @@ def covariance(
         if kind == "sandwich":
             matrix, directions = meat(solution, basis, cluster, lags)
             blind = (basis, directions) if directions.size else None
-            values, vectors = np.linalg.eigh(matrix)
-            # A two-way sum can have negative eigenvalues, which stand for zero.
-            root = np.linalg.solve(bread(solution, basis), vectors * np.sqrt(np.maximum(values, 0)))
+            root = _sandwich_root(solution, basis, matrix, directions)
         else:
             if kind == "opg":
                 stack = meat(solution, basis).matrix[None]
@@ -187,6 +185,18 @@ def covariance(
             error = _monte_carlo_error(stack, basis[solution.smooth.free] @ root, root)
         spread = solution.face.objective.spread(solution.maximum.x, basis @ root)
         return Covariance(fit, kind, spread, error, blind)
+
+
+def _sandwich_root(solution: Solution, basis: Array, matrix: Array, blind: Array) -> Array:
+    """A two-way sum can have negative eigenvalues, which stand for zero unless they prevail."""
+    values, vectors = np.linalg.eigh(matrix)
+    vectors, own = np.linalg.solve(bread(solution, basis), vectors), basis[solution.smooth.free]
+    if np.any((np.square(own @ vectors) @ values <= 0) & ~is_blind(own, blind)):
+        raise ModelError(
+            "The two-way sum gives a negative variance, as it can with few clusters. Cluster each "
+            "way alone, and take the larger error."
+        )
+    return vectors * np.sqrt(np.maximum(values, 0))
 
 
 def _monte_carlo_error(stack: Array, images: Array, root: Array) -> float:

@@ -7,7 +7,6 @@ import pandas as pd
 from pointfit.estimation.progress import progress
 from pointfit.estimation.result import Fit
 from pointfit.inference.covariance import chosen
-from pointfit.inference.prediction import predict as predict
 from pointfit.inference.quantities import resolve, solution_of
 from pointfit.inference.uncertainty import Uncertainty
 

@@ -12,6 +12,7 @@ from pointfit.estimation.solution import Solution
 from pointfit.graph.labels import Axes
 from pointfit.numerics.newton import ascend
 from pointfit.numerics.types import Array, dense
+from pointfit.objective.composite import row_core
 from pointfit.objective.face import Face
 
 _FAR = 16.0  # on a log scale, near enough to the edge for the likelihood to have settled
@@ -29,11 +30,28 @@ def require_comparable(fits: Sequence[Fit]) -> None:
             f"The fits are to different data (observations or weights differ; n = {sizes}), so "
             "their likelihoods cannot be compared."
         )
-    if len({fit.description.restricted_df for fit in fits}) > 1:
+    marks = [_fixed_effects_mark(fit.state) for fit in fits if fit.state is not None]
+    is_same = np.allclose(marks, marks[:1], 1e-8, 0)
+    if len({fit.description.restricted_df for fit in fits}) > 1 or not is_same:
         raise ModelError(
             "REML likelihoods compare only between fits with the same fixed effects. "
             "Take those out of `integrate`."
         )
+
+
+def _fixed_effects_mark(solution: Solution) -> float:
+    """A number that differs between two designs for the fixed effects that REML integrates out."""
+    problem, mark = solution.problem, 0.0
+    if not problem.request.integrate:
+        return mark
+    own = problem.parameters.coordinates(problem.restricted)
+    for part in problem.assembly.joint.parts:
+        core, y = row_core(part.term), problem.binding.responses.get(part.name)
+        if core is not None and y is not None and y.size == core.count:
+            mark += np.isin(list(core.scalars.values()), own).sum() * float(y.sum()) ** 2
+            for design, matrix in zip(core.designs, core.matrices(), strict=True):
+                mark += np.square(y.ravel() @ matrix)[np.isin(design.index, own)].sum()
+    return mark
 
 
 def _elements(fit: Fit) -> dict[str, float]:
@@ -111,7 +129,8 @@ class _Bounded(NamedTuple):
 
 def _bounded(solution: Solution) -> dict[str, _Bounded]:
     """The elements that are not held, of the variables that have a transform."""
-    problem, held, found = solution.problem, _held(solution), {}
+    problem, held = solution.problem, _held(solution)
+    found: dict[str, Any] = {}
     for name in problem.visible:
         if problem.graph.unknowns[name].transform is not None:
             leading = dense(abs(problem.quantity(name).jacobian(solution.x)).argmax(axis=1))

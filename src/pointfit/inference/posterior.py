@@ -105,12 +105,12 @@ def _require_match(solution: Solution, idata: Any) -> None:
     binding = problem.binding
     containers = {name: binding.inputs.get(var) for name, var in problem.graph.containers.items()}
     for group, arrays in (("observed_data", binding.responses), ("constant_data", containers)):
-        for name, other in idata[group].data_vars.items() if group in idata else ():
-            own = arrays.get(name)
+        for key, other in idata[group].data_vars.items() if group in idata else ():
+            own = arrays.get(str(key))
             if isinstance(own, np.ndarray) and not (
                 other.size == own.size and np.allclose(other.values.ravel(), own.ravel(), atol=0)
             ):
-                raise ModelError(f"`idata` was sampled with other values of `{name}` than the fit.")
+                raise ModelError(f"`idata` was sampled with other values of `{key}` than the fit.")
 
 
 def _table(fit: Fit, solution: Solution, posterior: Any, ci_prob: float) -> pd.DataFrame:

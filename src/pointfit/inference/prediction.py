@@ -1,6 +1,7 @@
 """Predictions for new rows: their means, or new observations."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -136,23 +137,27 @@ def _observations(
         raise ModelError("`using` leaves some parameters without errors; see its findings.")
     sampler = forecast.sampler(int(np.clip(2e7 // (len(points) * forecast.size), 1, 100)))
     draws = np.vstack([forecast.draw(sampler, values(x), rng) for x in points])
-    known = np.where(_unidentified(solution, forecast, rng), np.nan, 1.0)
+    estimate, at_limit = _centre(solution, forecast, draws)
+    known = np.where(at_limit | _unidentified(solution, forecast, rng), np.nan, 1.0)
     tails = [0.5 - ci_prob / 2, 0.5 + ci_prob / 2]
     lower, upper = np.quantile(draws, tails, axis=0, method="inverted_cdf") * known
-    estimate = _centre(solution, forecast, draws)
     untestable = np.zeros(forecast.size), np.zeros(forecast.size)
     labels = forecast.labels(forecast.shape)
     return table(labels, estimate, draws.std(0) * known, (lower, upper), untestable)
 
 
-def _centre(solution: Solution, forecast: Forecast, draws: Array) -> Array:
-    """The fitted mean where it has a formula; else the median, which always exists."""
-    try:
-        if forecast.mean is not None and (own := _mean(solution, forecast)).limits is None:
-            return solution.values(own.term)
-    except ModelError:
-        pass
-    return np.quantile(draws, 0.5, axis=0, method="inverted_cdf").astype(float)
+def _centre(solution: Solution, forecast: Forecast, draws: Array) -> tuple[Array, Any]:
+    """The mean, or the median where there is none; and the rows whose mean is at a limit.
+
+    Draws would take such a mean for certain, as they would a rate of zero after a few zeros.
+    """
+    with suppress(ModelError):  # there is no mean
+        if forecast.mean is None:
+            return draws.mean(0), False
+        if (own := _mean(solution, forecast)).limits is None:
+            reading = own.read()
+            return reading.estimate, reading.at_limit
+    return np.quantile(draws, 0.5, axis=0, method="inverted_cdf").astype(float), False
 
 
 def _unidentified(solution: Solution, forecast: Forecast, rng: np.random.Generator) -> Any:

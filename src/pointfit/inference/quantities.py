@@ -93,7 +93,7 @@ def resolve(
         found = (resolve(solution, item, argument, str(key)) for key, item in given.items())
         return [quantity for own in found for quantity in own]
     problem = solution.problem
-    if problem.graph.variables.get(getattr(given, "name", None)) is given:
+    if hasattr(given, "owner") and problem.graph.variables.get(given.name) is given:
         given = given.name
     if isinstance(given, str):
         name, rows = problem.locate(given, argument)

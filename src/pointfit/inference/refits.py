@@ -26,7 +26,7 @@ class Refits:
     @classmethod
     def joined(cls, parts: Sequence["Refits"]) -> "Refits":
         statuses: list[str] = []
-        irregular = {}
+        irregular: dict[int, Solution] = {}
         for part in parts:
             irregular |= {len(statuses) + i: found for i, found in part.irregular.items()}
             statuses += part.statuses

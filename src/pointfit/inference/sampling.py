@@ -46,15 +46,15 @@ def _start(solution: Solution) -> tuple[Face, Array, Array]:
     """The face to sample, a centre on it, and a matrix or vector that whitens it."""
     problem = posterior_problem(solution)
     face = build_face(problem, solution.maximum.x)
-    if not solution.maximum.is_regular:
+    if not solution.maximum.is_regular or solution.problem.request.jeffreys:
         # With its Jacobian and priors, the posterior may well have an interior mode to start from.
         found = certify(face, solution.anchor[face.free], solution.anchor)
         if not (
             isinstance(found, Maximum) and not (found.geometry.limits or found.geometry.ridges)
         ):
             raise ModelError(
-                "The posterior is improper along the direction that the fit's findings name, so "
-                "there is nothing to sample. Give those parameters proper priors."
+                "The posterior is improper along a direction that the data leave open, so there "
+                "is nothing to sample. Give the parameters proper priors."
             )
         solution = Solution.observed(problem, face, found, solution.anchor)
     x, hidden = solution.x, face.objective.hidden

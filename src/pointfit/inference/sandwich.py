@@ -60,20 +60,21 @@ def cluster_codes(solution: Solution, cluster: Any) -> list[Array]:
 
 def meat(solution: Solution, basis: Array, cluster: Any = None, lags: int | None = None) -> Meat:
     """Scores are centred, since a prior keeps their sum from zero."""
-    require_units(solution, np.inf, 0)
+    objective, width = solution.face.objective, basis.shape[1]
+    what = "groups" if len(objective.hidden) else "rows"
+    require_units(solution, objective.units if what == "groups" else np.inf, width, what)
     if lags is not None:
         return _newey_west(solution, basis, cluster, lags)
-    objective, width = solution.face.objective, basis.shape[1]
     found = objective.score_sums(solution.maximum.x, basis, cluster)
     products, total, count, sums = found or _score_sums(solution, basis, cluster)
-    require_units(solution, count, width, "groups" if len(objective.hidden) else "rows")
+    require_units(solution, count, width, what)
     centred = [own[:, :-1] - own[:, -1:] * total / count for own in sums]
     ways = [own.T @ own for own in centred] or [products - np.outer(total, total) / count]
     blind = [_null_space(way) for way in ways[:2]]
     for own, null in zip(sums, blind, strict=False):
         # With a coefficient for each cluster, the other coefficients may still have errors.
         if is_blind(basis[solution.smooth.free], null).all():
-            require_units(solution, np.count_nonzero(own[:, -1]), width, "clusters")
+            require_units(solution, int(np.count_nonzero(own[:, -1])), width, "clusters")
     matrix = ways[0] if len(ways) == 1 else ways[0] + ways[1] - ways[2]
     return Meat(matrix, np.hstack(blind))
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import arviz as az
 import numpy as np
 import pandas as pd
+import pymc as pm
 import xarray as xr
 from scipy import special
 
@@ -14,6 +15,7 @@ from pointfit.estimation.information import frame
 from pointfit.estimation.progress import progress
 from pointfit.estimation.result import Fit, Mode
 from pointfit.estimation.solution import Solution
+from pointfit.graph.structure import Declared, building
 from pointfit.inference.draws import (
     approximate_posterior,
     importance_sample,
@@ -24,7 +26,6 @@ from pointfit.inference.nesting import require_comparable
 from pointfit.inference.quantities import solution_of
 from pointfit.inference.sandwich import bread, meat
 from pointfit.numerics.types import Array
-from pointfit.objective.problem import Problem
 
 
 def compare(
@@ -100,7 +101,7 @@ def log_evidence(fit: Fit) -> float:
     """The log marginal likelihood by Laplace's method, summed over the modes that were found."""
     solution = solution_of(fit, "The evidence")
     with progress("Evidence", True):
-        _require_proper(solution.problem)
+        _require_proper(solution)
         posterior = solution.problem.with_request(jacobian=True)
         peaks: list[Solution] = []
         for mode in fit.modes:
@@ -115,13 +116,14 @@ def log_evidence(fit: Fit) -> float:
         return float(special.logsumexp(list(map(_volume, peaks))))
 
 
-def _require_proper(problem: Problem) -> None:
+def _require_proper(solution: Solution) -> None:
+    problem = solution.problem
     graph, request = problem.graph, problem.request
     free = [graph.unknowns[name] for name in problem.parameters.names if name not in request.fixed]
     improper = [
         *problem.improper,
         *problem.assembly.dropped,
-        *(own.name for own in free if own.is_ordered),  # PyMC leaves out the ordering's constant
+        *(own.name for own in free if _is_cut_short(solution, own)),
         *(name for name in graph.potential_sources if request.role(graph, name) != "likelihood"),
         *["Jeffreys"] * request.jeffreys,
     ]
@@ -132,6 +134,23 @@ def _require_proper(problem: Problem) -> None:
         )
     if set(request.fixed) - set(graph.unknowns):
         raise ModelError("The evidence allows only whole free variables in `fixed`.")
+
+
+def _is_cut_short(solution: Solution, own: Declared) -> bool:
+    """Whether a transform leaves out part of the prior, which PyMC then does not renormalise."""
+    if own.transform is None or getattr(own.transform, "ndim_supp", 0) != 0:
+        return own.is_ordered
+    problem = solution.problem
+    values = problem.binding.evaluator(problem.parameters.values(solution.x))
+    for side, end in zip((-1, 1), problem.support(own.name, solution.x), strict=True):
+        beyond = (end + side * 1e-6 * (1 + np.abs(end))).reshape(
+            problem.parameters.axes[own.name].shape
+        )
+        with building():
+            density = problem.graph.in_values([pm.logp(own.rv, beyond)])[0]
+        if np.isfinite(values.value(density) + beyond).any():
+            return True
+    return False
 
 
 def _start(solution: Solution, mode: Mode) -> Array:

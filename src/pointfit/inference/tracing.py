@@ -1,5 +1,6 @@
 """Follows the maximum as one or two quantities are moved away from their estimates."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -44,12 +45,16 @@ class Axis:
                 f"`{quantity.labels[0]}` depends on integrated effects, which have no profile "
                 "likelihood. Use the fit's own errors or a parametric bootstrap."
             )
+        self.estimate, own = (float(part[0]) for part in quantity.read()[:2])
         self.link = Link(*quantity.bounds())
         self.coordinate = None if by_link else _own_coordinate(quantity, moved)
         if self.coordinate is None:
             self.logarithmic = bool(self.link.below[0] or self.link.above[0])
-            value, farthest = self.term.rows(self.x), _LOG_EDGE if self.logarithmic else np.inf
-            self.origin = float(np.clip(self.link.forward(value)[0], -farthest, farthest))
+            value = self.term.rows(self.x)
+            self.origin = float(self.link.forward(value)[0])
+            if self.logarithmic and not (own > 0 and np.isfinite(self.origin)):
+                # From a limit, start where the value still has digits to tell it from the edge.
+                self.origin = float(np.clip(self.origin, *self._resolved))
             self.slopes = slopes * np.nan_to_num(self.link.slope(value), posinf=0)
             self.sign = 1.0
         else:
@@ -58,7 +63,6 @@ class Axis:
             self.slopes = np.eye(1, len(slopes), self.coordinate)[0]
             self.sign = np.sign(slopes[self.coordinate] or self.natural(1) - self.natural(-1))
         se = float(np.sqrt(solution.spread.variances(self.slopes[None])[0]))
-        self.estimate, own = (float(part[0]) for part in quantity.read()[:2])
         self.is_fixed = own <= 1e-13 * abs(self.estimate) and self._is_constant(face)
         self.is_regular = own > 0 and se > 0
         if self.is_regular:
@@ -68,6 +72,14 @@ class Axis:
         else:
             travel = abs(self.slopes @ (self.x - solution.anchor))
             self.unit = (travel or abs(self.origin) or 1.0) / 16
+
+    @property
+    def _resolved(self) -> tuple[float, float]:
+        """The part of a log or logit scale on which rounding does not hide the value."""
+        low, high = (
+            20.0 if 0 < abs(e[0]) < np.inf else _LOG_EDGE for e in (self.link.low, self.link.high)
+        )
+        return -low, high
 
     def _is_constant(self, face: Face) -> bool:
         z = self.x[face.free]
@@ -89,7 +101,7 @@ def _own_coordinate(quantity: Quantity, moved: Array) -> int | None:
     """The free coordinate of which the quantity is a function alone, if there is one."""
     problem = quantity.solution.problem
     own = problem.graph.unknowns.get(quantity.name or "")
-    if own is None or quantity.rows is None or getattr(own.transform, "ndim_supp", 0):
+    if own is None or quantity.rows is None or getattr(own.transform, "ndim_supp", 0) != 0:
         return None
     j = int(problem.parameters.spans[own.name][quantity.rows[0]])
     return j if set(moved) <= {j} and j in quantity.solution.face.free else None
@@ -104,6 +116,7 @@ class Path:
         self.known: dict[float, tuple[float, Array]] = {0.0: (0.0, maximum.x)}
         self.tangent = np.zeros(len(maximum.x))
         self.is_smooth = maximum.is_regular and not has_kinks(solution.face, maximum.x)
+        self._may_be_saturated = bool(maximum.geometry.limits) and axes[0].coordinate is None
         self.has_jumps = any(c.kind == "jump" for c in solution.face.objective.corners(maximum.x))
         if all(axis.is_regular for axis in axes) and solution.spread.root.size:
             images = np.array([axis.slopes for axis in axes]) @ solution.spread.root
@@ -138,7 +151,7 @@ class Path:
         met = (np.allclose(c.term.rows(found.origin), c.target, 1e-7, slack) for c in constraints)
         return found if all(met) else None
 
-    def _guesses(self, s: float) -> list[Array]:
+    def _guesses(self, s: float) -> Iterator[Array]:
         solved = [t for t, (depth, _) in self.known.items() if depth < np.inf]
         first, *others = sorted(solved, key=lambda t: abs(t - s))
         nearest, slope = self.known[first][1], self.tangent
@@ -146,7 +159,19 @@ class Path:
             slope = (nearest - self.known[others[0]][1]) / (first - others[0])
         strides = self.solution.face.strides
         leap = np.clip((s - first) * slope, -strides, strides)
-        return [nearest + leap, nearest]
+        yield nearest + leap
+        yield nearest
+        if self._may_be_saturated:
+            yield self._retreat(self.position(s)[0])
+
+    def _retreat(self, value: float) -> Array:
+        """At a limit there is no slope to follow, so look for the value on the way to the start."""
+        near, far, term = self.solution.anchor, self.solution.maximum.x, self.axes[0].term
+        side = term.rows(far)[0] > value
+        for _ in range(30):
+            middle = (near + far) / 2
+            near, far = (near, middle) if (term.rows(middle)[0] > value) == side else (middle, far)
+        return near
 
     def depth(self, s: float) -> float:
         """inf where the quantities cannot take these values; NaN where no maximum was found."""
@@ -193,6 +218,7 @@ class Path:
             return np.inf, _FARTHEST
         longest = min(_LONGEST_LOG_STEP / abs(d) for _, d in logs)
         edge = min((np.copysign(_LOG_EDGE, d) - origin) / d for origin, d in logs)
+        edge = max(edge, min(_LOG_EDGE / abs(d) for _, d in logs) * self.axes[0].is_regular)
         return longest, min(max(edge, longest), _FARTHEST)
 
     def reach(self, wanted: float) -> tuple[float, str]:
@@ -214,7 +240,7 @@ class Path:
                 return estimate, "ok"
             if outside - inside < 1e-9 * min(outside, _FARTHEST) + 1e-12:
                 beyond = self.known[outside][0]
-                if np.isnan(beyond):
+                if np.isnan(beyond) or (not inside and self._may_be_saturated):
                     break
                 return inside, "edge" if np.isinf(beyond) else "ok"
             if outside == np.inf:

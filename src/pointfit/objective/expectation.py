@@ -123,7 +123,7 @@ class Expectation:
     def _counts(self, name: str, x: Array, middle: Array) -> Iterator[Node]:
         if middle.max() < 20:
             middle = np.zeros_like(middle)
-        mass = 0.0
+        mass = np.zeros(len(middle))
         for direction in (-1, 1):
             for offset in range(direction < 0, _MOST_COUNTS):
                 term = self._density(name, middle + direction * offset)

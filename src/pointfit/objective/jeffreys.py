@@ -60,7 +60,7 @@ class Jeffreys(Adjusted):
             scale = np.sqrt(np.maximum(dense(information).diagonal(), 1e-300))
             values, vectors = np.linalg.eigh(information / scale / scale[:, None])
             basis = basis @ (vectors / np.sqrt(np.maximum(values, floor)) / scale[:, None])
-        if values.min() < 1e-7:
+        if values.min(initial=1) < 1e-7:
             raise ModelError(
                 "`jeffreys` needs every parameter to be identified at the start. Fit without it to "
                 "see which are not, or give `initvals`."
