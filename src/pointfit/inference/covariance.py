@@ -18,6 +18,7 @@ from pointfit.estimation.information import (
 )
 from pointfit.estimation.progress import progress, quietly
 from pointfit.estimation.result import Fit
+from pointfit.estimation.solution import Solution
 from pointfit.inference.quantities import Quantity, by_variable, resolve, solution_of
 from pointfit.inference.sandwich import bread, is_blind, meat
 from pointfit.inference.uncertainty import (

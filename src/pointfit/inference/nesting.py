@@ -1,7 +1,7 @@
 """Whether two fits can be compared, and how the smaller sits inside the larger."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
