@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 import psutil
 from scipy import special
+from threadpoolctl import threadpool_limits
 
 COLUMNS = [f"x{j}" for j in range(20)]
 BETA = np.resize([0.4, -0.3, 0.2], len(COLUMNS))
@@ -66,22 +67,25 @@ def with_pointfit():
     return fit
 
 
-def with_dask_glm(solver, **options):
+def with_dask_glm(blas_threads=None):
     from dask_glm import algorithms
 
     def fit(folder, lengths):
         # One array for both, with its lengths given, so that no file is read twice in a step.
         both = read(folder).to_dask_array(lengths=lengths, meta=np.empty((0, 0)))
         X, y = both[:, :-1], both[:, -1]
-        return getattr(algorithms, solver)(X, y, normalize=False, **options)
+        # Newton is its solver with the fewest passes. The error after its last step is about the
+        # square of that step, so a loose tolerance is accurate enough and spares it a pass.
+        with threadpool_limits(blas_threads, "blas"):
+            return algorithms.newton(X, y, normalize=False, tol=1e-5)
 
     return fit
 
 
-# Newton's last step is already below the tolerance squared, so a loose one spares it a pass.
 PROGRAMS = {
     "pointfit": with_pointfit,
-    "dask-glm, Newton": lambda: with_dask_glm("newton", tol=1e-5),
+    "dask-glm, Newton": with_dask_glm,
+    "dask-glm, Newton, one BLAS thread a task": lambda: with_dask_glm(1),
 }
 
 
