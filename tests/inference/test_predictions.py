@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pymc.dims as pmd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
@@ -75,7 +76,7 @@ def test_ways_to_declare_the_rows(style):
         fit = pf.fit()
     a, b = values(fit, "a", "b")
     for new in (GRID, GRID[:1], x[::-1]):
-        found = pf.predict(fit, pd.DataFrame({"x": new}))
+        found = pf.predict(fit, pd.DataFrame({"x": new, "note": "unused"}))
         assert_allclose(found["estimate"], np.exp(a + b * new))
     found = pf.predict(fit, {"x": GRID}, kind="observation")
     expected = stats.poisson.ppf([[0.025], [0.975]], np.exp(a + b * GRID[:2]))
@@ -238,3 +239,20 @@ def test_a_rate_of_zero_does_not_make_new_counts_certain():
     with pm.Model():
         pm.Poisson("y", pm.HalfFlat("rate"), observed=[0, 0, 0])
         assert pf.predict(pf.fit(), kind="observation")["upper"].isna().all()
+
+
+def test_a_model_with_named_dimensions():
+    with pm.Model(coords={"row": range(80)}):
+        mu = pmd.Flat("b") * pmd.Data("x", x, dims=("row",))
+        pmd.Normal("y", mu, 1, observed=pmd.as_xtensor(2 * x, dims=("row",)))
+        fit = pf.fit()
+    for kind in ("mean", "observation"):
+        assert_allclose(pf.predict(fit, {"x": GRID}, kind=kind)["estimate"], 2 * GRID)
+
+
+@pytest.mark.parametrize(
+    "expression", [lambda gamma: 2 * gamma, lambda beta: special.expit(beta), 3]
+)
+def test_a_bad_expression(logistic, expression):
+    with pytest.raises(pf.ModelError, match="`expression`"):
+        pf.derive(logistic.fit, expression)

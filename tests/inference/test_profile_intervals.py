@@ -224,3 +224,20 @@ def test_a_curve_from_a_limit_has_its_points_where_it_falls():
     curve = pf.profile(proportion(5, 5)).curves["p"]
     assert_allclose(curve["drop"], -5 * np.log(curve["value"]), atol=1e-6)
     assert (curve["drop"] > 0.05).sum() > 6
+
+
+@pytest.mark.parametrize("denominator", [0.9, 3.0])
+def test_a_ratio_has_fiellers_interval(denominator):
+    with pm.Model():
+        pm.Normal("y", pm.Flat("m", shape=2), 1, observed=[5.0, denominator])
+        row = ends(pf.fit(), lambda m: m[0] / m[1])
+    roots = np.sort(np.roots([denominator**2 - 2 * DROP, -10 * denominator, 25 - 2 * DROP]))
+    expected = roots if denominator**2 > 2 * DROP else [roots[1], np.inf]
+    assert_allclose([row["lower"], row["upper"]], expected, 1e-4)
+
+
+def test_a_step_function_is_not_called_certain():
+    fit = proportion(6, 9)
+    for using in (None, pf.profile(fit)):
+        row = pf.derive(fit, lambda p: 1.0 * (p > 0.6), using).iloc[0]
+        assert row[["se", "lower"]].isna().all()

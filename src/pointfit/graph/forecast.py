@@ -22,7 +22,7 @@ from pytensor.scan.op import Scan
 from pointfit.errors import ModelError, listing
 from pointfit.graph.binding import Binding, first_rows
 from pointfit.graph.labels import Axes
-from pointfit.graph.operations import inlined
+from pointfit.graph.operations import inlined, passes_through
 from pointfit.graph.structure import building
 from pointfit.numerics.types import Array
 
@@ -64,7 +64,7 @@ class Forecast:
         self._check_indices()
         self.shape = self._new_shape()
         self.size = math.prod(self.shape)
-        self.is_multivariate = self._own is not None and self._own.rv.owner.op.ndim_supp > 0
+        self.is_multivariate = self._own is not None and self._source.owner.op.ndim_supp > 0
 
     def _new_responses(self) -> dict[Variable, Array]:
         """Other observed variables that `data` replaces, by their names or their containers'."""
@@ -81,6 +81,8 @@ class Forecast:
         source = self.graph.variables[self.name] if self._own is None else self._own.rv
         others = {n: o for n, o in self.graph.random.items() if n not in {self.name, *redrawn}}
         found = self.graph.in_values([source], {o.rv: o.value for o in others.values()})[0]
+        while self._own is not None and passes_through(found.owner):
+            found = found.owner.inputs[0]  # what lowering a `pymc.dims` model leaves on top
         with building():
             kept = {
                 var: graph_replace(var, self._copies, strict=False)

@@ -64,9 +64,7 @@ def predict(
         raise ModelError(f'`kind` must be "mean" or "observation", not {kind!r}.')
     if unknown := groups - set(problem.parameters.names):
         raise ModelError(f"`new_groups` names {listing(unknown)}, which is not a fitted variable.")
-    if not (data is None or hasattr(data, "columns") or isinstance(data, Mapping)):
-        raise ModelError('`data` needs values by name, as in {"x": new_x}, or a DataFrame.')
-    data = by_name(None if data is None else dict(data.items()))
+    data = _by_name(problem, data)
     names = _names(problem, var_names)
     _check_rows(problem, names, data)
     rng, frames = generator(random_seed), []
@@ -78,6 +76,20 @@ def predict(
             tabulate = _observations if is_drawn else _means
             frames.append(tabulate(solution, forecast, using, ci_prob, rng))
     return pd.concat(frames)
+
+
+def _by_name(problem: Problem, data: Any) -> dict[str, Any]:
+    """A DataFrame may have other columns besides those that the model knows."""
+    if hasattr(data, "columns"):
+        known = {*problem.graph.containers, *problem.graph.observed}.intersection(data.columns)
+        if known:
+            return {name: data[name] for name in known}
+    elif data is None or isinstance(data, Mapping):
+        return by_name(data)
+    raise ModelError(
+        "`data` needs values by name, in a dict or as a DataFrame's columns, for some of: "
+        f"{listing(problem.graph.containers, 12) or 'no containers; declare them with pm.Data'}."
+    )
 
 
 def _names(problem: Problem, var_names: Any) -> Sequence[str]:

@@ -51,6 +51,8 @@ class _Trace:
             return End(axis.estimate, "fixed")
         if axis.estimate in (bound, side * np.inf):
             return End(axis.estimate, "limit")
+        if axis.is_stuck:
+            return End(np.nan, "failed")
         s, status = self.paths[side].reach(depth)
         if status in ("ok", "edge"):
             return End(self.paths[side].position(s)[0], status)

@@ -45,8 +45,19 @@ class Quantity:
 
     def read(self, spread: Spread | None = None) -> Reading:
         if self.name is None:
-            return self.solution.read(self.term, spread)
+            found = self.solution.read(self.term, spread)
+            has_none = np.isnan(found.estimate) | self._varies_with_no_slope(found)
+            return found._replace(se=np.where(has_none, np.nan, found.se))
         return Reading(*(part[self.rows] for part in Readings(self.solution, spread)[self.name]))
+
+    def _varies_with_no_slope(self, found: Reading) -> Any:
+        """The delta method would call `b > 0` certain."""
+        if found.se.all():
+            return False
+        solution = self.solution
+        steps = 2 * solution.spread.draw(np.random.default_rng(0), 16)
+        nearby = self.term.rows_of_many(solution.on_face(solution.x + steps))
+        return (found.se == 0) & ~np.isclose(nearby, found.estimate, 1e-9, 1e-12).all(0)
 
     def bounds(self) -> tuple[Array, Array]:
         if self.limits is not None:
@@ -114,18 +125,24 @@ def by_variable(solution: Solution, compute: Callable[[Quantity], Array]) -> xr.
         )
 
 
+def _called(function: Any, variables: Mapping[str, Any], argument: str) -> Any:
+    """Arguments are variables by name; a single one of another name gets the dict of them all."""
+    wanted = list(inspect.signature(function).parameters)
+    try:
+        if set(wanted) <= set(variables):
+            return function(*map(variables.get, wanted))
+        return function(variables)
+    except (TypeError, KeyError, AttributeError) as error:
+        raise ModelError(
+            f"The function in `{argument}` failed: {error}. Name its arguments after variables "
+            f"({listing(variables, 12)}), and use pm.math or PyTensor on them."
+        ) from error
+
+
 def _expression(solution: Solution, given: Any, argument: str, title: str) -> Quantity:
     problem, graph = solution.problem, solution.problem.graph
     with building():
-        if callable(given):
-            wanted = list(inspect.signature(given).parameters)
-            by_name = set(wanted) <= set(graph.variables)
-            if not by_name and len(wanted) > 1:
-                raise ModelError(
-                    f"`{argument}` has arguments named {listing(wanted)}, but the model's "
-                    f"variables are {listing(graph.variables, 12)}."
-                )
-            given = given(*map(graph.variables.get, wanted)) if by_name else given(graph.variables)
+        given = _called(given, graph.variables, argument) if callable(given) else given
         given = pt.stack(list(given)) if isinstance(given, list | tuple) else given
     if not hasattr(given, "owner"):
         raise ModelError(

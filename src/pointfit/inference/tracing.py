@@ -45,7 +45,12 @@ class Axis:
                 f"`{quantity.labels[0]}` depends on integrated effects, which have no profile "
                 "likelihood. Use the fit's own errors or a parametric bootstrap."
             )
-        self.estimate, own = (float(part[0]) for part in quantity.read()[:2])
+        reading = quantity.read()
+        self.estimate, own = float(reading.estimate[0]), float(reading.se[0])
+        # A step function, or a value that does not exist, gives no direction to set out in.
+        self.is_stuck = not (len(moved) or reading.at_limit[0]) or np.isnan(
+            self.term.rows(self.x)[0]
+        )
         self.link = Link(*quantity.bounds())
         self.coordinate = None if by_link else _own_coordinate(quantity, moved)
         if self.coordinate is None:
@@ -226,8 +231,13 @@ class Path:
         longest, farthest = self._limits()
         inside, outside, s = 0.0, np.inf, min(wanted, longest)
         points = [(0.0, 0.0)]
-        for _ in range(120):
+        for _ in range(200):
             depth = self.depth(s)
+            if depth < wanted and outside < np.inf and not np.isfinite(self.known[outside][0]):
+                # What could not be reached from afar may be within reach from here.
+                del self.known[outside]
+                if self.depth(outside) < wanted:
+                    s, depth, outside = outside, self.depth(outside), np.inf
             inside, outside = (s, outside) if depth < wanted else (inside, s)
             if np.isfinite(depth):
                 points.append((s, depth))
