@@ -1,12 +1,12 @@
 """Climbs from other starts, for as long as the evidence of other maxima and the cost allow."""
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 
 import numpy as np
 
 from pointfit.estimation.cornering import has_kinks
-from pointfit.estimation.starts import rescale
+from pointfit.estimation.starts import from_data, rescale
 from pointfit.estimation.verdict import Failure, Maximum, certify, local_ascent
 from pointfit.numerics.curvature import DenseCurvature
 from pointfit.numerics.newton import ascend
@@ -81,22 +81,24 @@ class Scouts:
         objective = self.face.objective
         return 0 if objective.is_concave else min(self._affordable(), _USUAL)
 
-    def _affordable(self) -> int:
+    def _affordable(self, effort: float = 1.0) -> int:
         size = len(self.face.free)
         work = (self.face.objective.work + 10 * min(size, 1000) ** 3) * (1 + 9 * self._is_kinked)
-        return int(_WORK / (15 * work + 1)) if size else 0
+        return int(effort * _WORK / (15 * work + 1)) if size else 0
 
     def _wanted(self) -> int:
         if not self.maxima:
-            return min(self._affordable(), _DESPERATE)
+            return min(self._affordable(5), _DESPERATE)
         best = self.ranked()[0]
         if best.exact_fit or not self.usual_count():
             return 0
         uneven = any(found.value < best.value - 1e-4 for found in self.maxima)
-        # A ridge beside a limit is often a component that died, whereas a plain one is just a ridge.
-        died = best.geometry.ridges and best.geometry.limits
-        rugged = uneven or died or self.stuck() is not None
-        return min(self._affordable(), _RUGGED if rugged else _USUAL * (1 + best.is_degenerate))
+        # A flat direction in a nonlinear parameter is often a component or a peak that died.
+        held = np.setdiff1d(self.face.free, best.face.free)
+        died = best.geometry.ridges and np.isin(held, self.face.objective.landmarks()[0]).any()
+        if uneven or died or self.stuck() is not None:
+            return min(self._affordable(5), _RUGGED)
+        return min(self._affordable(), _USUAL)
 
     def run(self, starts: int | None) -> None:
         if not self.maxima and starts != 1:
@@ -124,6 +126,7 @@ class Scouts:
         start, logarithmic, rng = self.start, self.logarithmic, self.rng
         best = start if leader is None else self._ordinary(leader)
         width = self._width(best)
+        informed = from_data(self.face, np.where(logarithmic & (start > best), start, best), rng)
         yield np.where(logarithmic, start, 2 * start - best)
         for turn in count():
             noise, kind = rng.standard_normal(len(start)), turn % 7
@@ -137,12 +140,12 @@ class Scouts:
             else:
                 moved = np.where(rng.random(len(start)) < 0.5, best, start) * (1 + 0.3 * noise)
             scales = (start if kind % 2 else best) + noise * (1 + kind / 4)
-            yield (
-                np.where(logarithmic, scales, moved)
-                if leader
-                else self._with_scales_held(np.where(logarithmic, scales, moved))
-            )
-            if leader is not None and (len(self.maxima) > 1 or leader.is_degenerate):
+            z = np.where(logarithmic, scales, moved)
+            yield z if leader else self._with_scales_held(z)
+            is_doubtful = leader is None or len(self.maxima) > 1 or leader.is_degenerate
+            if is_doubtful or not turn:
+                yield from islice(informed, 1)
+            if is_doubtful and leader is not None:
                 yield from self._split(best, width)
 
     def _split(self, best: Array, width: Array) -> Iterator[Array]:

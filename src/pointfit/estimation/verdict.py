@@ -112,12 +112,13 @@ def _examine(face: Face, summit: Summit, x: Array, anchor: Array) -> Maximum | N
         if is_regular:
             walker = Walker(face, regular, summit, weak, anchor, reference, here.decrement)
             # Along a straight ridge, the point that keeps the start's values is the tidiest.
-            if (home := walker.homeward()) is not None and (tidy := _hold(face, home, weak))[2]:
+            home = walker.homeward() if walker.is_sound else None
+            if home is not None and (tidy := _hold(face, home, weak))[2]:
                 walker = Walker(face, *tidy[:2], weak, anchor, reference, here.decrement)
-            level = walker.summit.value
-            return Maximum(
-                walker.x, level, walker.regular, walker.summit, geometry=walker.explore()
-            )
+            if not walker.is_sound:
+                return None
+            top = walker.summit
+            return Maximum(walker.x, top.value, walker.regular, top, geometry=walker.explore())
     return None
 
 

@@ -64,6 +64,7 @@ class Walker:
         )
         self.unit = np.where(self.logarithmic, 1.0, np.maximum(np.abs(self.travel), typical))
         self._hessian = face(self.x[face.free], 2).hessian
+        self.is_sound = self._hessian is not None and bool(np.isfinite(self._hessian.sum()))
         self._regular_at = np.searchsorted(face.free, regular.free)
 
     def direction(self, moves: Array) -> Array:

@@ -84,7 +84,9 @@ def runner(node: Apply) -> Runner:
         return lambda *shape: [widen(np.zeros(shape, op.dtype))]
     if isinstance(op, Blockwise) and isinstance(op.core_op, SolveTriangular):
         return lambda matrix, right: [_solve_triangular(op.core_op, matrix, right)]
-    if isinstance(getattr(op, "core_op", op), Scan | OpFromGraph):
+    if isinstance(op, Blockwise):
+        return _blockwise(node)
+    if isinstance(op, Scan | OpFromGraph):
         return _compiled(op, tuple(var.type for var in node.inputs))
 
     def perform(*inputs: Any) -> list[Any]:
@@ -95,6 +97,26 @@ def runner(node: Apply) -> Runner:
         return [cell[0] for cell in storage]
 
     return perform
+
+
+def _blockwise(node: Any) -> Runner:
+    """PyTensor's own loop would call the C compiler, even for a batch of one."""
+    depth = node.op.batch_ndim(node)
+    cores = [var.type.clone(shape=var.type.shape[depth:])() for var in node.inputs]
+    core = runner(node.op.core_op.make_node(*cores))
+
+    def run(*inputs: Any) -> list[Any]:
+        batch = np.broadcast_shapes(*(np.shape(value)[:depth] for value in inputs))
+        firsts = [np.asarray(value)[(0,) * depth] for value in inputs]
+        if all(np.all(value == first) for value, first in zip(inputs, firsts, strict=True)):
+            return [np.broadcast_to(out, (*batch, *np.shape(out))) for out in core(*firsts)]
+        whole = [np.broadcast_to(value, (*batch, *np.shape(value)[depth:])) for value in inputs]
+        results = [core(*(value[at] for value in whole)) for at in np.ndindex(batch)]
+        return [
+            np.reshape(outs, (*batch, *np.shape(outs[0]))) for outs in zip(*results, strict=True)
+        ]
+
+    return run
 
 
 def _solve_triangular(op: Any, matrix: Any, right: Any) -> Any:

@@ -217,12 +217,10 @@ class ModelGraph:
 
     def generative(self, redrawn: frozenset[str]) -> list[Any]:
         """Draws of the observed variables, with each free one at its value unless `redrawn`."""
-        if ("generative", redrawn) not in self.memo:
-            held = {own.rv: own.value for name, own in self.unknowns.items() if name not in redrawn}
-            with building():
-                sized = remade([own.rv for own in self.observed.values()], self._resized)
-            self.memo["generative", redrawn] = self.in_values(sized, held)
-        return self.memo["generative", redrawn]
+        held = {own.rv: own.value for name, own in self.unknowns.items() if name not in redrawn}
+        with building():
+            sized = remade([own.rv for own in self.observed.values()], self._resized)
+        return self.in_values(sized, held)
 
     def _resized(self, old: Any, new: Any) -> Any:
         """An observed variable with the size of its data, which may not be the declared one."""

@@ -60,18 +60,33 @@ class Pattern:
         if len(a) and self.size <= _ALL_DENSE:
             return _Border(self, np.zeros(self.size, bool))
         degree = np.bincount(a, minlength=self.size) + np.bincount(b, minlength=self.size)
-        later = np.where(degree[a] <= degree[b], b, a)
-        alone, undecided = np.zeros(self.size, bool), np.ones(self.size, bool)
-        for _ in range(3):
-            chosen = undecided.copy()
-            chosen[later[undecided[a] & undecided[b]]] = False
-            alone |= chosen
-            undecided &= ~chosen
-            undecided[b[chosen[a]]] = undecided[a[chosen[b]]] = False
+        alone = max(_least_linked(a, b, degree), _longest_run(a, b, self.size), key=np.sum)
         rest = self.size - alone.sum()
         fill = np.sum(degree[alone].astype(float) ** 2) + 2 * np.sum(~alone[a] & ~alone[b])
         fills_in = rest <= _LARGEST_BORDER and fill > 0.05 * rest**2
         return _Border(self, alone) if rest <= _ALL_DENSE or fills_in else None
+
+
+def _least_linked(a: Array, b: Array, degree: Array) -> Array:
+    """Nodes with no link (a, b) among them, chosen greedily by their degree."""
+    later = np.where(degree[a] <= degree[b], b, a)
+    alone, undecided = np.zeros(len(degree), bool), np.ones(len(degree), bool)
+    for _ in range(3):
+        chosen = undecided.copy()
+        chosen[later[undecided[a] & undecided[b]]] = False
+        alone |= chosen
+        undecided &= ~chosen
+        undecided[b[chosen[a]]] = undecided[a[chosen[b]]] = False
+    return alone
+
+
+def _longest_run(a: Array, b: Array, size: int) -> Array:
+    """Consecutive nodes with no link a < b among them, such as the levels of one factor."""
+    nodes, nearest = np.arange(size), np.full(size, -1)
+    np.maximum.at(nearest, b, a)
+    barrier = np.maximum.accumulate(nearest)
+    last = np.argmax(nodes - barrier) if size else 0
+    return (barrier[last : last + 1] < nodes) & (nodes <= last)
 
 
 class Factor(ABC):
@@ -131,7 +146,9 @@ class _Bordered(Factor):
         schur[border.inside_at] = values[border.inside]
         if len(border.cross):
             _subtract_outer(schur, border.starts, border.other, self.ratios, self.diagonal)
-        self.upper = linalg.cholesky(schur.T, overwrite_a=True, check_finite=False)
+        self.upper, failed = linalg.lapack.dpotrf(schur.T, overwrite_a=True, clean=False)
+        if failed:
+            raise linalg.LinAlgError
         self.pivots = np.empty(pattern.size)
         self.pivots[border.alone] = self.diagonal
         self.pivots[border.rest] = np.diag(self.upper) ** 2
@@ -147,7 +164,7 @@ class _Bordered(Factor):
             return (right.T / self.diagonal).T
         alone = right[self.border.alone]
         reduced = right[self.border.rest] - self.coupling.T @ alone
-        rest = linalg.cho_solve((self.upper, False), reduced, check_finite=False)
+        rest = linalg.lapack.dpotrs(self.upper, reduced)[0]
         return self._assemble((alone.T / self.diagonal).T, rest)
 
     def draw(self, noise: Array) -> Array:

@@ -77,8 +77,7 @@ def from_values(value: Function, x: Array, steps: Array, order: int) -> Derivati
 class Differencer:
     """Differences a log density, remembering the step lengths that suited it last."""
 
-    def __init__(self, accurate: bool = True) -> None:
-        self.accurate = accurate
+    def __init__(self) -> None:
         self._lengths: dict[int, Array] = {}
 
     def lengths(self, value: Function, x: Array, directions: Array) -> Array:
@@ -94,8 +93,8 @@ class Differencer:
         return Derivatives(found.value, found.gradient / lengths, hessian)
 
     def hessian(self, value: Function, gradient: Function, x: Array, directions: Array) -> Array:
-        lengths = self.lengths(value, x, directions) / 4
-        change = slopes(gradient, x, directions * lengths, self.accurate) / lengths
+        lengths = self.lengths(value, x, directions) / 30
+        change = slopes(gradient, x, directions * lengths, accurate=False) / lengths
         hessian = directions.T @ change
         return (hessian + hessian.T) / 2
 

@@ -108,6 +108,9 @@ class Quadrature(Adjusted):
         )
         return (scores + extra for scores in self.base.scores(x, basis))
 
+    def pilot(self) -> Objective:
+        return self.base.pilot() or self.base
+
     def unit_labels(self, labels: Array) -> Array:
         return self.base.unit_labels(labels)
 

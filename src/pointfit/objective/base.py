@@ -90,6 +90,10 @@ class Objective(ABC):
         """If weights cannot be held by row: what draws stand-ins for them, and from how many cases."""
         return None
 
+    def landmarks(self) -> tuple[Array, list[Array]]:
+        """Coordinates that enter the rows directly, and the data columns that they meet there."""
+        return np.empty(0, int), []
+
     def corners(self, x: Array) -> "list[Corner]":
         """Wherever the density may have a kink, a jump or a wall."""
         return []

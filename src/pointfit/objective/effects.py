@@ -151,6 +151,21 @@ class RowEffects:
             cls(joint, hidden, rows) if sum(own.pair_count for own in rows) < _MOST_PAIRS else None
         )
 
+    def levels(self) -> Array | None:
+        """For each unit, which level of the factor with the most levels it is in."""
+        parts = {id(part.term): part for part in self.joint.parts if part.is_likelihood}
+        best = None
+        for own in (own for own in self.rows if id(own.term) in parts):
+            for loading in own.loadings.values():
+                for ends in (loading.indptr[:-1], loading.indptr[1:] - 1) if loading.nnz else ():
+                    used = loading.indices[ends.clip(0, loading.nnz - 1)]
+                    found = np.zeros(self.joint.units, int)
+                    found[parts[id(own.term)].unit_index] = (np.cumsum(np.bincount(used) > 0) - 1)[
+                        used
+                    ]
+                    best = found if best is None or found.max() > best.max() else best
+        return best
+
     def offsets(self, x: Array) -> Callable[[Array], list[list[Any]]]:
         """Each term's channels as a function of the effects."""
         outer = x.copy()

@@ -163,6 +163,14 @@ class Face:
         """Rows of slopes in all coordinates, as slopes along the face."""
         return slopes @ self.tangent(x) if self.constraints else slopes[:, self.free]
 
+    def values(self, points: Array) -> Array:
+        """The value at each row of `points`."""
+        if self.constraints or not self.objective.batches:
+            return np.array([self(z, 0).value for z in points])
+        x = np.tile(self.origin, (len(points), 1))
+        x[:, self.free] = points
+        return np.broadcast_to(self.objective.evaluate(x, 0, self.free).value, len(points))
+
     def __call__(self, z: Array, order: int, basis: Array | None = None) -> Derivatives:
         on_evaluation.get()()
         x = self.lift(z)

@@ -44,7 +44,7 @@ class GeneralTerm(Term):
         ends = np.cumsum([0, *map(len, spans)])
         self._spans, self._all = list(map(slice, ends, ends[1:])), tuple(range(len(spans)))
         self._trusted = 1 if programs.loops else 2  # the highest order of exact derivative to use
-        self._differencer = Differencer(accurate=not programs.loops)
+        self._differencer = Differencer()
         self._bulk = max(1, programs.bulk(var, values))
         self.work = 2e7 + len(self.depends) * self._bulk * (1e5 if programs.loops else 1e3)
 

@@ -185,6 +185,12 @@ class Joint(Objective):
         weights = np.ones(wanted) if sample.weights is None else sample.weights
         return sample.reweighted(weights * self.units / wanted)
 
+    def landmarks(self) -> tuple[Array, list[Array]]:
+        cores = [core for p in self.parts if p.is_likelihood and (core := row_core(p.term))]
+        direct = [j for core in cores for j in core.scalars.values() if j < self.size]
+        columns = [c for core in cores for c in core.columns if c.ndim and c.dtype != bool]
+        return np.unique(np.array(direct, int)), columns
+
     def corners(self, x: Array) -> list[Corner]:
         if self._corners is None:
             self._corners = [

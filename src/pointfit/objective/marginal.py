@@ -15,6 +15,8 @@ from pointfit.objective.base import Objective
 from pointfit.objective.effects import Effects, GeneralEffects, Inner, RowEffects
 from pointfit.objective.groups import Groups
 
+_PILOT_ROWS = 6000
+
 
 class Peak(NamedTuple):
     """The point with its effects at their mode, the joint density there, and its curvature."""
@@ -193,6 +195,22 @@ class Marginal(Objective):
         raise ModelError(
             'Rows that share an integrated effect cannot be resampled. Use kind="parametric".'
         )
+
+    def pilot(self) -> "Marginal | None":
+        return self._pilot
+
+    @cached_property
+    def _pilot(self) -> "Marginal | None":
+        """The rows of a tenth or less of the levels of the largest factor."""
+        if not isinstance(self.effects, RowEffects) or self.joint.units < 3 * _PILOT_ROWS:
+            return None
+        levels = self.effects.levels()
+        if levels is None or levels.max() < 300:
+            return None
+        share = max(_PILOT_ROWS / len(levels), 100 / levels.max())
+        chosen = np.random.default_rng(0).random(levels.max() + 1) < share
+        sample = self.effects.joint.restricted(np.flatnonzero(chosen[levels]))
+        return Marginal(sample, self.hidden, self.names, self.start, self.strides)
 
     def correction(self, x: Array, points: int) -> Array:
         """What adaptive quadrature adds to each group's Laplace approximation."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from pointfit.errors import ModelError, listing
 from pointfit.graph.binding import Binding, order_free_sum, whole_numbers
+from pointfit.graph.forecast import without_histories
 from pointfit.graph.parameters import Parameters
 from pointfit.numerics.types import Array
 from pointfit.objective.adjusted import Quadrature
@@ -203,7 +204,9 @@ class Problem:
                 "of the likelihood and has no way to draw. Use a method that needs no simulation."
             )
         redrawn = frozenset(self._integrated_names) - set(self.restricted)
-        draws = graph.generative(redrawn)
+        if ("draws", redrawn) not in graph.memo:
+            graph.memo["draws", redrawn] = list(map(without_histories, graph.generative(redrawn)))
+        draws = graph.memo["draws", redrawn]
         values = self.binding.evaluator(
             self.parameters.values(x) | dict(self.binding.inputs), rng=rng
         )
