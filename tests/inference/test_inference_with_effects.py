@@ -113,3 +113,28 @@ def test_reml_fits_compare_only_with_the_same_fixed_effects(grouped):
     assert pf.lr_test(reml(x, fixed={"sigma": 1.0}), reml(x)).df == 1
     with pytest.raises(pf.ModelError, match="same fixed effects"):
         pf.compare({"linear": reml(x), "squared": reml(x**2)})
+
+
+def test_a_slope_that_may_not_vary_has_any_correlation():
+    rng, group = np.random.default_rng(2), np.arange(200) // 10
+    x = rng.standard_normal(200)
+    y = x + rng.normal(size=20)[group] + rng.normal(0, 0.1, 20)[group] * x + rng.normal(size=200)
+
+    def fit(effects):
+        with pm.Model():
+            mean = effects() + pm.Flat("a") + pm.Flat("b") * x
+            pm.Normal("y", mean, pm.HalfFlat("sigma"), observed=y)
+            return pf.fit(integrate=["z"], flat=True)
+
+    def slopes():
+        root, *_ = pm.LKJCholeskyCov("L", n=2, eta=1, sd_dist=pm.Exponential.dist(1))
+        u = pm.Normal("z", shape=(20, 2)) @ root.T
+        return u[group, 0] + u[group, 1] * x
+
+    small, large = fit(lambda: pm.Normal("z", 0, pm.HalfFlat("tau"), shape=20)[group]), fit(slopes)
+    test = pf.lr_test(small, large)
+    assert_allclose(test.pvalue, stats.chi2.sf(test.statistic, [1, 2]).mean())
+    # With no slopes the likelihood is inside the region, and there the correlation is free.
+    assert test.statistic < stats.chi2.ppf(0.95, 1)
+    table = pf.profile(large, ["L_stds[1]", "L_corr[0, 1]"]).table
+    assert_allclose([*table["lower"], table["upper"].iloc[1]], [0, -1, 1], atol=1e-4)

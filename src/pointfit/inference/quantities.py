@@ -104,8 +104,7 @@ def resolve(
         found = (resolve(solution, item, argument, str(key)) for key, item in given.items())
         return [quantity for own in found for quantity in own]
     problem = solution.problem
-    if hasattr(given, "owner") and problem.graph.variables.get(given.name) is given:
-        given = given.name
+    given = next((name for name, var in problem.graph.variables.items() if var is given), given)
     if isinstance(given, str):
         name, rows = problem.locate(given, argument)
         labels, term = problem.parameters.axes[name].labels, problem.quantity(name)

@@ -1,6 +1,7 @@
 """Follows the maximum as one or two quantities are moved away from their estimates."""
 
 from collections.abc import Iterator
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,13 @@ from pointfit.estimation.verdict import Failure, certify
 from pointfit.estimation.walks import BetterPoint
 from pointfit.inference.quantities import Quantity
 from pointfit.inference.uncertainty import Link
-from pointfit.numerics.newton import ascend
+from pointfit.numerics.newton import Summit, ascend
 from pointfit.numerics.types import Array, dense
 from pointfit.objective.face import Constraint, Face
 
 _LONGEST_LOG_STEP = 3.0
 _LOG_EDGE = 36.0  # where a log or logit scale meets the end of its support, to within rounding
+_MOST_FAILURES = 8
 _FARTHEST = 1e7  # in units of the ray, beyond which a profile counts as unbounded
 
 
@@ -94,6 +96,10 @@ class Axis:
         here = self.term.rows(self.x)
         return elsewhere is None or bool(np.allclose(self.term.rows(elsewhere), here, 1e-10, 0))
 
+    def far_end(self, side: float) -> float:
+        """Where on a log or logit scale to stop, and take the support's end for the interval's."""
+        return side * (_LOG_EDGE + max(side * self.origin, 0) * self.is_regular)
+
     def natural(self, t: float) -> float:
         if self.coordinate is None:
             return float(self.link.backward(np.array([t]))[0])
@@ -120,7 +126,8 @@ class Path:
         solution, maximum = self.solution, self.solution.maximum
         self.known: dict[float, tuple[float, Array]] = {0.0: (0.0, maximum.x)}
         self.tangent = np.zeros(len(maximum.x))
-        self.is_smooth = maximum.is_regular and not has_kinks(solution.face, maximum.x)
+        self.rough: set[float] = set()
+        self.has_kinks = bool(maximum.contacts) or has_kinks(solution.face, maximum.x)
         self._may_be_saturated = bool(maximum.geometry.limits) and axes[0].coordinate is None
         self.has_jumps = any(c.kind == "jump" for c in solution.face.objective.corners(maximum.x))
         if all(axis.is_regular for axis in axes) and solution.spread.root.size:
@@ -148,7 +155,7 @@ class Path:
         if not constraints:
             return face
         scale = None
-        if self.is_smooth and self.tangent.any():
+        if self.solution.maximum.is_regular and self.tangent.any():
             scale = 1 / np.sqrt(np.square(self.solution.spread.root).sum(1) + 1e-300)
         if (found := face.constrained(x, constraints, scale)) is None:
             return None
@@ -166,6 +173,8 @@ class Path:
         leap = np.clip((s - first) * slope, -strides, strides)
         yield nearest + leap
         yield nearest
+        if first and self.axes[0].coordinate is None:
+            yield self.solution.maximum.x
         if self._may_be_saturated:
             yield self._retreat(self.position(s)[0])
 
@@ -178,68 +187,79 @@ class Path:
             near, far = (near, middle) if (term.rows(middle)[0] > value) == side else (middle, far)
         return near
 
-    def depth(self, s: float) -> float:
-        """inf where the quantities cannot take these values; NaN where no maximum was found."""
-        if s not in self.known:
-            self.known[s] = np.inf, self.solution.maximum.x
-            for guess in self._guesses(s):
-                face = self._face(s, guess)
-                found = None if face is None else self._maximise(face)
-                if found is not None:
-                    self.known[s] = found
-                    if not np.isnan(found[0]):
-                        break
+    def depth(self, s: float, enough: float = 0.0) -> float:
+        """inf where the quantities cannot take these values; NaN where no maximum was found.
+
+        Any point less deep than `enough` proves that the maximum is too. Where that is all that
+        comes easily, as on the way to a variance of zero, its depth is returned and `s` is rough.
+        """
+        if s not in self.known or (s in self.rough and self.known[s][0] >= enough):
+            self.known.pop(s, None)
+            self.rough.discard(s)
+            self.known[s] = self._solve(s, self.solution.maximum.value - enough**2 / 2)
         return self.known[s][0]
 
-    def _maximise(self, face: Face) -> tuple[float, Array] | None:
-        solution, z = self.solution, face.origin[face.free]
-        value, x, top = np.nan, face.origin, solution.maximum.value
-        if self.is_smooth:
-            summit = ascend(face, z, 1e-6, 40)
-            if summit.value == -np.inf:
-                return None
+    def _solve(self, s: float, level: float) -> tuple[float, Array]:
+        """A quick ascent from each guess, and the full search only if none of them settles it."""
+        solution, possible = self.solution, []
+        for face in filter(None, (self._face(s, guess) for guess in self._guesses(s))):
+            if self.has_kinks or self.has_jumps:
+                if np.isfinite(face(face.origin[face.free], 0).value):
+                    possible.append(face)
+                continue
+            summit = _quick_ascent(face, level)
             # A parameter that has slid far along a log scale may be stuck on a plateau.
             slid = np.abs(summit.z - solution.maximum.x[face.free]) > 2 * face.stride
-            if summit.converged and summit.curvature and summit.curvature.plain and not slid.any():
-                value, x = summit.value, face.point(summit.z)
-        elif not np.isfinite(face(z, 0).value):
-            return None
-        if np.isnan(value):
+            is_plain = summit.converged and summit.curvature and summit.curvature.plain
+            is_exact = solution.maximum.is_regular and is_plain and not slid.any()
+            if (is_exact or summit.value > level) and (x := face.lift(summit.z)) is not None:
+                if not is_exact:
+                    self.rough.add(s)
+                return self._found(summit.value, x)
+            if summit.value > -np.inf:
+                possible.append(face)
+        for face in possible:
+            z = face.origin[face.free]
             found = certify(
                 face, scan_jumps(face, z) if self.has_jumps else z, solution.anchor, 100
             )
-            if isinstance(found, Failure) or found.exact_fit:
-                return np.nan, x
-            value, x = found.value, found.x
-        if value > top + 1e-5 + 10 * solution.maximum.summit.noise:
+            if not (isinstance(found, Failure) or found.exact_fit):
+                return self._found(found.value, found.x)
+        return np.nan if possible else np.inf, solution.maximum.x
+
+    def _found(self, value: float, x: Array) -> tuple[float, Array]:
+        maximum = self.solution.maximum
+        if value > maximum.value + 1e-5 + 10 * maximum.summit.noise:
             raise BetterPoint(x)
-        return float(np.sqrt(2 * max(top - value, 0))), x
+        return float(np.sqrt(2 * max(maximum.value - value, 0))), x
 
     def _limits(self) -> tuple[float, float]:
         """The longest step along the ray, and the distance at which to give up."""
         pairs = zip(self.axes, self.direction, strict=True)
-        logs = [(axis.origin, d) for axis, d in pairs if axis.logarithmic and d]
+        logs = [(axis, d) for axis, d in pairs if axis.logarithmic and d]
         if not logs:
             return np.inf, _FARTHEST
         longest = min(_LONGEST_LOG_STEP / abs(d) for _, d in logs)
-        edge = min((np.copysign(_LOG_EDGE, d) - origin) / d for origin, d in logs)
-        edge = max(edge, min(_LOG_EDGE / abs(d) for _, d in logs) * self.axes[0].is_regular)
+        edge = min((axis.far_end(np.sign(d)) - axis.origin) / d for axis, d in logs)
         return longest, min(max(edge, longest), _FARTHEST)
 
     def reach(self, wanted: float) -> tuple[float, str]:
         """The distance at which the depth is `wanted`."""
         longest, farthest = self._limits()
         inside, outside, s = 0.0, np.inf, min(wanted, longest)
-        points = [(0.0, 0.0)]
+        points, enough = [(0.0, 0.0)], max(wanted - 0.05, 0)
+        failures, climb = 0, [0.0]
         for _ in range(200):
-            depth = self.depth(s)
+            depth = self.depth(s, enough)
+            if (failures := failures + np.isnan(depth)) > _MOST_FAILURES:
+                break
             if depth < wanted and outside < np.inf and not np.isfinite(self.known[outside][0]):
                 # What could not be reached from afar may be within reach from here.
                 del self.known[outside]
-                if self.depth(outside) < wanted:
-                    s, depth, outside = outside, self.depth(outside), np.inf
+                if (again := self.depth(outside, enough)) < wanted:
+                    s, depth, outside = outside, again, np.inf
             inside, outside = (s, outside) if depth < wanted else (inside, s)
-            if np.isfinite(depth):
+            if np.isfinite(depth) and s not in self.rough:
                 points.append((s, depth))
             estimate = _interpolate(points, wanted)
             if (
@@ -254,7 +274,8 @@ class Path:
                     break
                 return inside, "edge" if np.isinf(beyond) else "ok"
             if outside == np.inf:
-                if s >= farthest:
+                climb.append(depth)
+                if s >= farthest or (s > 2.5 * longest and _has_levelled(climb, wanted)):
                     return np.inf, "unbounded"
                 s = min(estimate if s < estimate < 2.5 * s else 2.5 * s, s + longest, farthest)
             else:
@@ -262,6 +283,22 @@ class Path:
                 usable = np.isfinite(depth) and inside + margin < estimate < outside - margin
                 s = estimate if usable else (inside + outside) / 2
         return np.nan, "failed"
+
+
+def _quick_ascent(face: Face, level: float) -> Summit:
+    """Once it has proved slow, it stops as soon as it is above `level`."""
+    steps = count()
+    return ascend(
+        face, face.origin[face.free], 1e-6, 40, lambda _, value: next(steps) > 6 and value > level
+    )
+
+
+def _has_levelled(depths: list[float], wanted: float) -> bool:
+    """Whether steps along a log scale gain ever less, and too little to get there by its end."""
+    if len(depths) < 4 or depths[-1] < 0.05:
+        return False
+    last = abs(depths[-1] - depths[-2])
+    return last < 0.3 * abs(depths[-2] - depths[-4]) and last < (wanted - depths[-1]) / 12
 
 
 def _interpolate(points: list[tuple[float, float]], wanted: float) -> float:
