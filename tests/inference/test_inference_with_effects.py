@@ -138,3 +138,11 @@ def test_a_slope_that_may_not_vary_has_any_correlation():
     assert test.statistic < stats.chi2.ppf(0.95, 1)
     table = pf.profile(large, ["L_stds[1]", "L_corr[0, 1]"]).table
     assert_allclose([*table["lower"], table["upper"].iloc[1]], [0, -1, 1], atol=1e-4)
+
+
+def test_evidence_integrates_the_effects_too(grouped):
+    y = grouped.y[:6]
+    with pm.Model():
+        pm.Normal("y", pm.Normal("u", pm.Normal("mu"), 1, shape=6), 1, observed=y)
+        found = pf.log_evidence(pf.fit(integrate=["u"]))
+    assert_allclose(found, stats.multivariate_normal.logpdf(y, cov=2 * np.eye(6) + 1))

@@ -3,6 +3,7 @@
 from functools import cache
 from pathlib import Path
 
+import dask.array as da
 import numpy as np
 import pymc as pm
 import pytest
@@ -61,6 +62,11 @@ def potential(mu):
     pm.Potential("y", pm.logp(pm.Normal.dist(mu, 1), Y))
 
 
+def on_dask(mu):
+    pm.Normal("y", mu, pm.HalfFlat("sigma"), observed=pm.Data("seen", Y))
+    return {"data": {"x": da.from_array(x, 24), "seen": da.from_array(Y, 24)}}
+
+
 FITS = {
     "MLE": (normal, "regular"),
     "MAP": (lambda mu: pm.Normal("y", mu, pm.HalfNormal("sigma", 2), observed=Y), "regular"),
@@ -75,6 +81,7 @@ FITS = {
     "Summed": (summed, "regular"),
     "Joint": (joint, "regular"),
     "Potential": (potential, "regular"),
+    "Dask": (on_dask, "regular"),
 }
 
 
@@ -121,7 +128,9 @@ def slope_test(run):
 
 def prediction(what):
     def check(kind):
-        found = pf.predict(fitted(kind), kind=what)[4:]  # past the rows that are separated
+        found = pf.predict(fitted(kind), {"x": x}, kind=what)[
+            4:
+        ]  # past the rows that are separated
         assert len(found) == ROWS - 4 and (found["se"] > 0).all()
         assert (found["lower"] < found["estimate"]).all()
         assert (found["estimate"] < found["upper"]).all()

@@ -13,9 +13,10 @@ from pointfit.estimation.fitting import refit
 from pointfit.estimation.progress import progress, quietly
 from pointfit.estimation.result import Fit
 from pointfit.estimation.walks import BetterPoint
+from pointfit.inference.axis import Axis
 from pointfit.inference.quantities import Quantity, resolve, solution_of
 from pointfit.inference.shortcut import direct_ends, has_shortcut
-from pointfit.inference.tracing import Axis, End, Path
+from pointfit.inference.tracing import End, Path
 from pointfit.inference.uncertainty import Uncertainty, critical_value
 from pointfit.numerics.types import Array
 

@@ -6,19 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pointfit.errors import ModelError
 from pointfit.estimation.cornering import has_kinks
 from pointfit.estimation.jumps import scan_jumps
 from pointfit.estimation.verdict import Failure, certify
 from pointfit.estimation.walks import BetterPoint
+from pointfit.inference.axis import Axis
 from pointfit.inference.quantities import Quantity
-from pointfit.inference.uncertainty import Link
 from pointfit.numerics.newton import Summit, ascend
-from pointfit.numerics.types import Array, dense
+from pointfit.numerics.types import Array
 from pointfit.objective.face import Constraint, Face
 
 _LONGEST_LOG_STEP = 3.0
-_LOG_EDGE = 36.0  # where a log or logit scale meets the end of its support, to within rounding
 _MOST_FAILURES = 8
 _FARTHEST = 1e7  # in units of the ray, beyond which a profile counts as unbounded
 
@@ -32,90 +30,6 @@ class End(NamedTuple):
 
     value: float
     status: str
-
-
-class Axis:
-    """One quantity, on a scale where it can take any value."""
-
-    def __init__(self, quantity: Quantity, by_link: bool = False) -> None:
-        solution, self.term = quantity.solution, quantity.term
-        self.x, face = solution.maximum.x, solution.face
-        slopes = dense(self.term.jacobian(solution.x))[0]
-        moved, hidden = np.flatnonzero(slopes), face.objective.hidden
-        if len(hidden) and np.isin(moved, hidden).any():
-            raise ModelError(
-                f"`{quantity.labels[0]}` depends on integrated effects, which have no profile "
-                "likelihood. Use the fit's own errors or a parametric bootstrap."
-            )
-        reading = quantity.read()
-        self.estimate, own = float(reading.estimate[0]), float(reading.se[0])
-        # A step function, or a value that does not exist, gives no direction to set out in.
-        self.is_stuck = not (len(moved) or reading.at_limit[0]) or np.isnan(
-            self.term.rows(self.x)[0]
-        )
-        self.link = Link(*quantity.bounds())
-        self.coordinate = None if by_link else _own_coordinate(quantity, moved)
-        if self.coordinate is None:
-            self.logarithmic = bool(self.link.below[0] or self.link.above[0])
-            value = self.term.rows(self.x)
-            self.origin = float(self.link.forward(value)[0])
-            if self.logarithmic and not (own > 0 and np.isfinite(self.origin)):
-                # From a limit, start where the value still has digits to tell it from the edge.
-                self.origin = float(np.clip(self.origin, *self._resolved))
-            self.slopes = slopes * np.nan_to_num(self.link.slope(value), posinf=0)
-            self.sign = 1.0
-        else:
-            self.logarithmic = bool(np.isfinite(face.strides[self.coordinate]))
-            self.origin = self.x[self.coordinate]
-            self.slopes = np.eye(1, len(slopes), self.coordinate)[0]
-            self.sign = np.sign(slopes[self.coordinate] or self.natural(1) - self.natural(-1))
-        se = float(np.sqrt(solution.spread.variances(self.slopes[None])[0]))
-        self.is_fixed = own <= 1e-13 * abs(self.estimate) and self._is_constant(face)
-        self.is_regular = own > 0 and se > 0
-        if self.is_regular:
-            self.unit = se
-        elif self.logarithmic:
-            self.unit = 1.0
-        else:
-            travel = abs(self.slopes @ (self.x - solution.anchor))
-            self.unit = (travel or abs(self.origin) or 1.0) / 16
-
-    @property
-    def _resolved(self) -> tuple[float, float]:
-        """The part of a log or logit scale on which rounding does not hide the value."""
-        low, high = (
-            20.0 if 0 < abs(e[0]) < np.inf else _LOG_EDGE for e in (self.link.low, self.link.high)
-        )
-        return -low, high
-
-    def _is_constant(self, face: Face) -> bool:
-        z = self.x[face.free]
-        elsewhere = face.lift(
-            z + np.random.default_rng(0).uniform(0.01, 0.02, len(z)) * (1 + abs(z))
-        )
-        here = self.term.rows(self.x)
-        return elsewhere is None or bool(np.allclose(self.term.rows(elsewhere), here, 1e-10, 0))
-
-    def far_end(self, side: float) -> float:
-        """Where on a log or logit scale to stop, and take the support's end for the interval's."""
-        return side * (_LOG_EDGE + max(side * self.origin, 0) * self.is_regular)
-
-    def natural(self, t: float) -> float:
-        if self.coordinate is None:
-            return float(self.link.backward(np.array([t]))[0])
-        x = self.x.copy()
-        x[self.coordinate] = t
-        return float(self.term.rows(x)[0])
-
-
-def _own_coordinate(quantity: Quantity, moved: Array) -> int | None:
-    """The free coordinate of which the quantity is a function alone, if there is one."""
-    problem = quantity.solution.problem
-    own = problem.graph.unknowns.get(quantity.name or "")
-    if own is None or quantity.rows is None or getattr(own.transform, "ndim_supp", 0) != 0:
-        return None
-    j = int(problem.parameters.spans[own.name][quantity.rows[0]])
-    return j if set(moved) <= {j} and j in quantity.solution.face.free else None
 
 
 class Path:
