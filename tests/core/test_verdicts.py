@@ -41,13 +41,15 @@ def test_boundary_is_exact(declare, edge):
 
 
 @pytest.mark.parametrize("counts", [[7, 3, 0], [0, 7, 3], [7, 0, 0, 3], [0, 7, 0, 3, 0]])
-def test_zeros_in_a_simplex(counts):
+@pytest.mark.parametrize("times", [1, 10_000])
+def test_zeros_in_a_simplex(counts, times):
     with pm.Model():
-        pm.Multinomial("y", 10, pm.Dirichlet("p", np.ones(len(counts))), observed=counts)
+        p = pm.Dirichlet("p", np.ones(len(counts)))
+        pm.Multinomial("y", 10 * times, p, observed=np.multiply(counts, times))
         fit = pf.fit()
     assert fit.status == "boundary"
     assert_allclose(fit.estimate["p"], np.array(counts) / 10, rtol=1e-7)
-    assert_allclose(fit.se["p"], np.where(counts, np.sqrt(0.021), np.nan), rtol=1e-5)
+    assert_allclose(fit.se["p"], np.where(counts, np.sqrt(0.021 / times), np.nan), rtol=1e-5)
 
 
 def test_ordered_means_tie():
@@ -123,6 +125,23 @@ def test_separation_in_softmax(rng):
     assert_allclose(fit.se["b"], [np.sqrt(2 / 10 + 2 / 15), np.nan], rtol=1e-5)
 
 
+@pytest.mark.parametrize("model", [pm.OrderedLogistic, pm.OrderedProbit])
+@pytest.mark.parametrize("seed", range(4))
+def test_lowest_grade_never_seen(model, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=100)
+    y = np.digitize(x + rng.logistic(size=100), [0, 1])
+    fits = []
+    for unseen in (0, 1):
+        with pm.Model():
+            cuts = pm.Flat("cuts", shape=2 + unseen, transform=ordered)
+            model("y", pm.Flat("b") * x, cuts, observed=y + unseen)
+            fits.append(pf.fit())
+    assert fits[1].status == "infinite"
+    assert_allclose(fits[1].estimate["cuts"], [-np.inf, *fits[0].estimate["cuts"]], atol=1e-5)
+    assert_allclose(fits[1].se["cuts"], [np.nan, *fits[0].se["cuts"]], rtol=1e-4)
+
+
 def test_negative_binomial_tends_to_poisson():
     with pm.Model():
         mu, alpha = pm.HalfFlat("mu"), pm.HalfFlat("alpha")
@@ -135,6 +154,58 @@ def test_negative_binomial_tends_to_poisson():
         0,
     )
     assert_allclose([fit.estimate["mu"], fit.se["mu"], fit.loglik], [3, 0.61237, -12.5427], 1e-5)
+
+
+def test_beta_binomial_tends_to_binomial():
+    y = [4, 5, 5, 6, 5, 4]
+    with pm.Model():
+        a, b = pm.HalfFlat("a"), pm.HalfFlat("b")
+        pm.Deterministic("p", a / (a + b))
+        pm.BetaBinomial("y", a, b, 10, observed=y)
+        fit = pf.fit()
+    assert_array_equal([fit.estimate["a"], fit.estimate["b"]], np.inf)
+    expected = [29 / 60, np.sqrt(29 * 31 / 60**3), stats.binom.logpmf(y, 10, 29 / 60).sum()]
+    assert_allclose([fit.estimate["p"], fit.se["p"], fit.loglik], expected, rtol=1e-6)
+
+
+def test_an_error_that_depends_on_the_place_on_a_ridge_is_withheld():
+    with pm.Model():
+        components = pm.Poisson.dist(pm.HalfFlat("mu", shape=2))
+        pm.Mixture("y", pm.Dirichlet("w", [1, 1]), components, observed=[2, 3, 3, 4, 3, 2, 4, 3])
+        fit = pf.fit()
+    assert fit.status == "unidentified" and np.isnan(fit.se["mu"]).all()
+
+
+def test_a_step_function_has_no_wald_error():
+    with pm.Model():
+        mu = pm.Flat("mu")
+        pm.Deterministic("is_positive", 1.0 * (mu > 0))
+        pm.Normal("y", mu, 1, observed=[0.3])
+        assert np.isnan(pf.fit().se["is_positive"])
+
+
+def test_a_spike_in_the_prior_is_reported_beside_the_interior_mode():
+    with pm.Model():
+        pm.Normal("y", pm.Gamma("mu", 0.5, 1), 1, observed=[4.0, 5.0])
+        fit = pf.fit()
+    assert fit.estimate["mu"] == pytest.approx(2 + np.sqrt(15) / 2)
+    assert named(fit, "unbounded") == {"mu"}
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_a_narrow_peak_far_from_the_default_start(unit, rng):
+    x = np.linspace(0, 10, 40) * unit
+    y = 50 * np.exp(-(((x / unit - 6) / 1.5) ** 2)) + rng.normal(size=40)
+    with pm.Model():
+        peak = pm.Flat("height") * pt.exp(-(((x - pm.Flat("place")) / pm.HalfFlat("width")) ** 2))
+        pm.Normal("y", peak, pm.HalfFlat("sigma"), observed=y)
+        fit = pf.fit()
+    best = optimize.curve_fit(
+        lambda t, a, b, c: a * np.exp(-(((t - b) / c) ** 2)), x / unit, y, [50, 6, 1.5]
+    )[0]
+    assert_allclose(
+        [fit.estimate[n] for n in ("height", "place", "width")], best * [1, unit, unit], 1e-5
+    )
 
 
 def test_student_t_tends_to_normal(rng):

@@ -41,10 +41,10 @@ def _paired(terms: Sum) -> Sum | None:
     gammas = {expr: summands(expr.args[0]) for expr in terms if _is_gamma(expr)}
     for small, base in gammas.items():
         for large, shifted in gammas.items():
-            includes = all(shifted.get(e) == factor for e, factor in base.items() if e is not ONE)
+            moving = (e for e in (*base, *shifted) if e.unknowns)
+            includes = all(shifted.get(e) == base.get(e) for e in moving)
             if terms[small] == -terms[large] and includes:
-                shift = {e: factor - base.get(e, 0.0) for e, factor in shifted.items()}
-                shift[ONE] = shifted.get(ONE, 0.0) - base.get(ONE, 0.0)
+                shift = {e: shifted.get(e, 0.0) - base.get(e, 0.0) for e in base | shifted}
                 gap = call("gap", _join(base), _join(shift), detail=-1)
                 rest = {e: factor for e, factor in terms.items() if e not in (small, large)}
                 return rest | {gap: rest.get(gap, 0.0) + terms[large]}

@@ -6,7 +6,7 @@ import numpy as np
 
 from pointfit.algebra.expression import ordered
 from pointfit.errors import Finding, FitError, listing
-from pointfit.estimation.solution import Reading, Solution, limit_of
+from pointfit.estimation.solution import Reading, Solution
 from pointfit.estimation.verdict import Failure, Maximum
 from pointfit.numerics.types import Array
 from pointfit.objective.composite import row_core
@@ -24,10 +24,9 @@ def status_of(findings: list[Finding]) -> str:
 
 def rough_status(solution: Solution, maximum: Maximum) -> str:
     """The status of a refit, without the labels that findings need."""
-    if (escape := maximum.geometry.escape) is not None:
-        terms = map(solution.problem.quantity, solution.problem.visible)
-        free = np.abs(escape) > 1e-6 * np.abs(escape).max()
-        ends = [limit_of(term, maximum.x, escape * free) for term in terms]
+    if maximum.geometry.limits:
+        found = Solution.observed(solution.problem, solution.face, maximum, solution.anchor)
+        ends = [found.values(solution.problem.quantity(name)) for name in solution.problem.visible]
         return "boundary" if np.isfinite(np.concatenate(ends)).all() else "infinite"
     if maximum.contacts or solution.is_kinked:
         return "nonsmooth"

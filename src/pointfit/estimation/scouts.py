@@ -9,7 +9,7 @@ from pointfit.estimation.cornering import has_kinks
 from pointfit.estimation.starts import from_data, rescale
 from pointfit.estimation.verdict import Failure, Maximum, certify, local_ascent
 from pointfit.numerics.curvature import DenseCurvature
-from pointfit.numerics.newton import ascend
+from pointfit.numerics.newton import ascend, rounding_noise
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Face
 
@@ -52,8 +52,12 @@ class Scouts:
         best = max(self.maxima, key=lambda found: found.value)
         level = best.value + 1e-3 + 10 * best.summit.noise
         higher = [f for f in self.failures if f.culprit is None and f.value > level]
-        higher = [failure for failure in higher if not self._is_collapsed(failure, best)]
+        higher = [f for f in higher if not (self._is_collapsed(f, best) or self._is_noise(f, best))]
         return max(higher, key=lambda failure: failure.value, default=None)
+
+    def _is_noise(self, failure: Failure, best: Maximum) -> bool:
+        noise = rounding_noise(self.face, failure.x[self.face.free], failure.value)
+        return failure.value - best.value < 10 * noise
 
     def _same(self, a: Maximum, b: Maximum) -> bool:
         slack = 10 * max(a.summit.noise, b.summit.noise)
@@ -74,7 +78,7 @@ class Scouts:
             np.concatenate([*likelihood.contributions(m.x).values()]) for m in (found, other)
         )
         peaks = np.sum(new > old.max() + 0.5)
-        typical = np.median(new) < np.median(old) + 0.25
+        typical = np.median(new) < np.median(old) + 0.75
         return bool(0 < peaks < min(max(5, 0.02 * len(new)), len(new) / 4) and typical)
 
     def usual_count(self) -> int:
@@ -88,7 +92,8 @@ class Scouts:
 
     def _wanted(self) -> int:
         if not self.maxima:
-            return min(self._affordable(5), _DESPERATE)
+            explained = all(failure.culprit for failure in self.failures)
+            return min(self._affordable(5), 3 * _USUAL if explained else _DESPERATE)
         best = self.ranked()[0]
         if best.exact_fit or not self.usual_count():
             return 0
@@ -106,11 +111,24 @@ class Scouts:
         leader, points = None, self._scatter(None)
         for tried in count():
             if tried >= (self._wanted() if starts is None else starts - 1):
-                return
+                return self._look_for_spikes()
             if self.maxima and self.ranked()[0] is not leader:
                 leader = self.ranked()[0]
                 points = self._scatter(leader)
             self._scout(next(points))
+
+    def _look_for_spikes(self) -> None:
+        """A prior may be unbounded at the edge of its support, where no scout happened to go."""
+        objective, own = self.face.objective, np.flatnonzero(self.logarithmic)
+        if not self.maxima or objective.costly or objective.is_concave or not 0 < len(own) <= 50:
+            return
+        best = self.ranked()[0]
+        points = np.tile(best.x[self.face.free], (2 * len(own), 1))
+        points[np.arange(len(points)), np.repeat(own, 2)] = np.tile([-250, 250], len(own))
+        values = np.nan_to_num(self.face.values(points), nan=-np.inf)
+        if values.max() > best.value + 1:
+            found = certify(self.face, points[np.argmax(values)], self.anchor, 30)
+            self.failures += [found] if isinstance(found, Failure) and found.culprit else []
 
     def _with_scales_held(self, z: Array) -> Array:
         """The best point for the given scales, which therefore cannot collapse on the way."""

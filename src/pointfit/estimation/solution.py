@@ -1,6 +1,6 @@
 """Reads any quantity at a maximum: its value or limit, and its standard error where one exists."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,13 +8,13 @@ import numpy as np
 
 from pointfit.estimation.verdict import Maximum
 from pointfit.numerics.curvature import SparseCurvature
+from pointfit.numerics.newton import ascend
 from pointfit.numerics.spread import Spread
 from pointfit.numerics.types import Array, Matrix
 from pointfit.objective.face import Face
 from pointfit.objective.problem import Problem
 from pointfit.objective.term import Term
 
-_FAR = 40.0
 _BLOCK = 2**21
 
 
@@ -26,17 +26,6 @@ class Reading(NamedTuple):
     at_limit: Array
     unidentified: Array
     pinned: Array
-
-
-def limit_of(term: Term, x: Array, escape: Array) -> Array:
-    """Where each row goes along `escape`: a finite end if its steps shrink, else +-inf."""
-    here, near, far = (term.rows(x + k * _FAR * escape) for k in range(3))
-    first, second = near - here, far - near
-    endless = (
-        np.isinf(near) | np.isinf(far) | ((np.abs(second) > 0.5 * np.abs(first)) & (first != 0))
-    )
-    end = np.where(np.abs(far) < 0.05 * np.abs(first), 0.0, far)
-    return np.where(endless, np.copysign(np.inf, first), end)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,24 +91,55 @@ class Solution:
         estimate, jacobian = term.rows(x), term.jacobian(x)
         se = np.sqrt(spread.variances(jacobian))
         nothing = np.zeros(term.count, bool)
+        if (se == 0).any() and len(term.depends):
+            se[self._moves_nearby(term, estimate) & (se == 0)] = np.nan
         if self.maximum.is_regular:
             return Reading(estimate, se, nothing, nothing, nothing)
-        own = se if spread is self.spread else np.sqrt(self.spread.variances(jacobian))
+        own = np.sqrt(self.spread.variances(jacobian))
         noticeable = 1e-3 * own + 1e-10 * np.abs(estimate) * self.maximum.exact_fit
         unidentified = nothing.copy()
         for witness in geometry.witnesses:
             elsewhere = term.rows(self.face.objective.complete(witness))
             unidentified |= ~(np.abs(elsewhere - estimate) <= noticeable + 1e-9 * np.abs(estimate))
+        for other in self._elsewhere:
+            there = np.sqrt(other.spread.variances(term.jacobian(other.x)))
+            unidentified |= np.abs(there - own) > 0.01 * own + 1e-9 * np.abs(estimate)
         at_limit = nothing
         if geometry.escape is not None:
-            moved = np.abs(term.rows(x + _FAR * geometry.escape) - estimate)
+            moved = np.abs(term.rows(geometry.beyond(x)[0]) - estimate)
             at_limit = ~(np.maximum(moved, np.abs(jacobian @ geometry.escape)) <= noticeable)
-            limit = limit_of(term, x, geometry.escape)
+            limit = geometry.limit(term, x, noticeable)
             unidentified &= ~at_limit
             estimate = np.where(at_limit, limit, estimate)
         pinned = self._pinned(jacobian, own) & ~at_limit & ~unidentified
         se = np.where(at_limit | unidentified | pinned, np.nan, se)
         return Reading(estimate, se, at_limit, unidentified, pinned)
+
+    def _moves_nearby(self, term: Term, estimate: Array) -> Array:
+        """A step function has no slope, which does not make it certain."""
+        steps = 2 * self.spread.draw(np.random.default_rng(0), 16)
+        nearby = term.rows_of_many(self.on_face(self.x + steps))
+        return ~np.isclose(nearby, estimate, 1e-9, 1e-12).all(0)
+
+    @cached_property
+    def _elsewhere(self) -> list["Solution"]:
+        """The fit at another point of its ridge. An error that differs there means nothing."""
+        maximum = self.maximum
+        if (
+            not maximum.geometry.ridges
+            or maximum.contacts
+            or self.face.objective.is_concave
+            or self.is_kinked
+        ):
+            return []
+        found = []
+        for x in maximum.geometry.witnesses[:1]:
+            face = maximum.face.holding(x, np.empty(0, int))
+            summit = ascend(face, x[face.free], iterations=20)
+            if summit.converged and summit.curvature is not None and summit.curvature.definite:
+                there = replace(maximum, x=face.point(summit.z), face=face, summit=summit)
+                found.append(Solution.observed(self.problem, self.face, there, self.anchor))
+        return found
 
     def _pinned(self, jacobian: Matrix, se: Array) -> Array:
         """Rows that would move if the corners let them, and that do not move along the face."""
@@ -143,7 +163,7 @@ class Solution:
             estimate, se = np.where(unforced, np.nan, estimate), np.where(unforced, np.nan, se)
             at_limit, unidentified = at_limit | unforced, unidentified & ~unforced
         elif self.problem.graph.unknowns[name].is_ordered:
-            gaps = np.diff(term.rows(self.x + _FAR * geometry.escape))
+            gaps = np.diff(term.rows(geometry.beyond(self.x)[0]))
             closes = (np.abs(gaps) <= 1e-20 * np.abs(se[1:])) | (gaps == 0)
             tied = np.append(closes, False) | np.append(False, closes)
             estimate = estimate.copy()

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pointfit.estimation.cornering import Contact, Unkinked, ascend_corners, has_kinks
-from pointfit.estimation.walks import BetterPoint, Geometry, Walker
+from pointfit.estimation.geometry import Geometry
+from pointfit.estimation.walks import BetterPoint, Walker
 from pointfit.estimation.weakness import weak_coordinates
 from pointfit.numerics.newton import TOLERANCE, Summit, ascend, is_quadratic, rounding_noise
 from pointfit.numerics.types import Array, Surface
@@ -117,8 +118,8 @@ def _examine(face: Face, summit: Summit, x: Array, anchor: Array) -> Maximum | N
                 walker = Walker(face, *tidy[:2], weak, anchor, reference, here.decrement)
             if not walker.is_sound:
                 return None
-            top = walker.summit
-            return Maximum(walker.x, top.value, walker.regular, top, geometry=walker.explore())
+            top, geometry = walker.summit, walker.explore()
+            return geometry and Maximum(walker.x, top.value, walker.regular, top, [], geometry)
     return None
 
 
@@ -145,8 +146,12 @@ def _runaway(face: Face, failure: Failure, anchor: Array) -> Maximum | Failure:
         return back
 
     reach = min(np.abs(travel[steep]).max(), 32.0)
-    near, far = (objective.contributions(retreat(reach - back)) for back in (5, 12))
-    gains = {name: near[name] - far[name] for name in near}
+    near, middle, far = (objective.contributions(retreat(reach - k)) for k in (5, 8.5, 12))
+    # A density that is truly unbounded rises steadily, and rounding error does not.
+    halves = {name: (near[name] - middle[name], middle[name] - far[name]) for name in near}
+    gains = {
+        name: (a + b) * (np.abs(a - b) < 0.2 * np.abs(a + b)) for name, (a, b) in halves.items()
+    }
     culprit = max(gains, key=lambda name: np.nansum(gains[name]))
     rising = np.flatnonzero(gains[culprit] > 1)
     if not len(rising):
@@ -166,5 +171,7 @@ def _runaway(face: Face, failure: Failure, anchor: Array) -> Maximum | Failure:
         return failure
     escape = np.zeros(len(x)) if found.geometry.escape is None else found.geometry.escape
     escape[steep] = travel[steep] / np.abs(travel[steep]).max()
-    geometry = replace(found.geometry, escape=escape, limits=found.geometry.limits + len(steep))
+    geometry = replace(
+        found.geometry, escape=escape, curve=None, limits=found.geometry.limits + len(steep)
+    )
     return replace(found, value=np.inf, geometry=geometry, exact_fit=True)

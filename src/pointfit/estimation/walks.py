@@ -1,11 +1,12 @@
 """Walks along each weak direction, to tell a limit from a ridge from a better maximum."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize
 
-from pointfit.numerics.newton import Summit, ascend
+from pointfit.estimation.geometry import FAR, Geometry
+from pointfit.numerics.newton import Summit, ascend, is_quadratic, rounding_noise
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Face
 
@@ -20,23 +21,16 @@ class BetterPoint(Exception):
         self.x = x
 
 
-@dataclass
-class Geometry:
-    """The set on which the supremum is reached, around a point of it."""
-
-    escape: Array | None = None  # the direction in which it is approached
-    limits: int = 0  # how many dimensions go to a limit
-    ridges: list[Array] = field(default_factory=list)  # directions along which nothing changes
-    witnesses: list[Array] = field(default_factory=list)  # other points that are just as high
-    unforced: Array = field(default_factory=lambda: np.empty(0, int))  # may escape either way
-    singular: bool = False  # some ridge is flat only over a limited range
-
-
 @dataclass(frozen=True)
 class _Side:
     flat: bool  # to the end of the walk
     curved: bool  # the other coordinates had to change course for it to stay flat
     points: list[Array]
+    blocked: bool = False  # it fell only because another coordinate reached its own limit
+
+    @property
+    def samples(self) -> list[Array]:
+        return self.points[2:3] + self.points[-2:]
 
 
 class Walker:
@@ -64,7 +58,8 @@ class Walker:
         )
         self.unit = np.where(self.logarithmic, 1.0, np.maximum(np.abs(self.travel), typical))
         self._hessian = face(self.x[face.free], 2).hessian
-        self.is_sound = self._hessian is not None and bool(np.isfinite(self._hessian.sum()))
+        finite = self._hessian is not None and np.isfinite(self._hessian.sum())
+        self.is_sound = bool(finite and self.flat < 0.01)
         self._regular_at = np.searchsorted(face.free, regular.free)
 
     def direction(self, moves: Array) -> Array:
@@ -85,33 +80,43 @@ class Walker:
         return x if moves and self.face(x[self.face.free], 0).value > self.level - 1e-9 else None
 
     def _visit(self, guess: Array, solve: bool = True) -> tuple[Array, float, float]:
-        """The best point with the weak coordinates as in `guess`, its drop, and that of the guess."""
+        """The best point with the weak coordinates as in `guess`, its drop, and the guess's drop."""
         there = self.regular.holding(guess, np.empty(0, int))
         z = guess[there.free]
         first = drop = np.nan_to_num(self.level - there(z, 0).value, nan=np.inf, posinf=np.inf)
         if solve and drop > self.flat and len(z):
-            summit = ascend(there, z if drop < np.inf else self.summit.z, self.flat / 100, 25)
+            summit = ascend(there, z if drop < np.inf else self.summit.z, self.flat / 100, 40)
             z, drop = summit.z, self.level - summit.value
         x = there.lift(z)
         if x is not None and drop < -10 * self.flat and self._is_real(x, drop):
             raise BetterPoint(x)
         return guess if x is None else x, drop, first
 
+    def _advance(self, x: Array, step: Array, halvings: int = 4) -> tuple[Array, float, float]:
+        """`_visit` one step on, in shorter steps if the straight one leaves the crest."""
+        first = self.level - self.face((x + step)[self.face.free], 0).value
+        if first < 1 or not (halvings and len(self.regular.free)):
+            return self._visit(x + step)
+        middle, drop, _ = self._advance(x, step / 2, halvings - 1)
+        if drop <= self.fall:
+            middle, drop, _ = self._advance(middle, middle - x, halvings - 1)
+        return middle, drop, np.inf
+
     def _is_real(self, x: Array, drop: float) -> bool:
-        """Whether a change is the model's, not rounding error far out on a log scale."""
-        if not self.logarithmic[self.weak].any():
-            return True
-        if not np.isfinite(drop):
-            return False
-        away = np.zeros(len(x))
-        away[self.weak] = np.clip(x - self.x, -0.02, 0.02)[self.weak] * self.logarithmic[self.weak]
-        if not away.any() or abs(drop) > 1e4 * self.fall:
-            return abs(drop) < 1e6 or not away.any()
-        drops = [
-            self.level - self.face((x + k * away)[self.face.free], 0).value for k in (-1, 0, 1, 2)
-        ]
-        changes = np.diff(drops)
-        return bool(np.all(changes != 0) and np.abs(np.diff(changes, 2)[0]) < 0.02 * abs(drop))
+        """Whether a change is the model's, and not rounding error far out on a log scale."""
+        distance = np.abs(x - self.x)[self.weak[self.logarithmic[self.weak]]].max(initial=0)
+        if not (distance and np.isfinite(drop)):
+            return not distance
+        z, step = x[self.face.free], (3e-3 / distance) * (x - self.x)[self.face.free]
+        values = [self.face(z + k * step, 0).value for k in (-1, 0, 1)]
+        before, after = np.diff(values)
+        smooth = abs(after - before) < max(0.3 * abs(after + before), 0.01 * abs(drop))
+        steady = (smooth or abs(drop) > 10) and before and after
+        return bool(steady and self._is_above_noise(x, drop))
+
+    def _is_above_noise(self, x: Array, drop: float) -> bool:
+        noise = rounding_noise(self.face, x[self.face.free], self.level - drop)
+        return bool(np.isfinite(drop) and noise < 0.01 * abs(drop))
 
     def _side(self, j: int, direction: Array, brief: bool) -> _Side:
         offsets = _LINEAR_OFFSETS * self.unit[j]
@@ -124,54 +129,92 @@ class Walker:
             )
         x, done, curved, points = self.x, 0.0, False, []
         for offset in offsets:
-            x, drop, first = self._visit(x + (offset - done) * direction, not brief)
-            done = offset
+            step = (offset - done) * direction
+            ahead, drop, first = self._visit(x + step, False) if brief else self._advance(x, step)
+            direction = (ahead - x) / (offset - done) if first > 1e-3 else direction
+            x, done = ahead, offset
             if not drop <= self.fall:
-                certain = brief or not self.logarithmic[j] or (offset < 3 and np.isfinite(drop))
-                real = certain or self._is_real(x, drop)
-                return _Side(not real, curved, points)
+                near = offset < 3 and self._is_above_noise(x, drop)
+                if not (brief or near or not self.logarithmic[j] or self._is_real(x, drop)):
+                    break
+                # Far along a curve, the other coordinates cannot always keep up.
+                if (
+                    curved
+                    and offset > (10 if self.logarithmic[j] else 4 * self.unit[j])
+                    and not self._is_regular(x)
+                ):
+                    break
+                return _Side(False, curved, points, not brief and self._is_blocked(x, points))
             if drop <= self.flat:
                 curved |= first > 1e-3 and (self.logarithmic[j] or offset <= 4 * self.unit[j])
                 points.append(x)
         return _Side(True, curved, points)
 
-    def explore(self) -> Geometry:
+    def _is_regular(self, x: Array) -> bool:
+        there = self.regular.holding(x, np.empty(0, int))
+        summit = ascend(there, x[there.free], iterations=60)
+        return summit.converged and is_quadratic(there, summit)
+
+    def _is_blocked(self, fallen: Array, points: list[Array]) -> bool:
+        """As when a + b is all that matters, a grows, and b has run down to zero."""
+        last = points[-1] if points else self.x
+        return bool(
+            np.abs(fallen - last)[self.regular.free][np.isfinite(self.regular.stride)].max(
+                initial=0
+            )
+            > 5
+            and not self._is_regular(fallen)
+        )
+
+    def explore(self) -> Geometry | None:
+        """None if there is a limit but the way to it cannot be followed."""
         found, count = Geometry(), len(self.weak)
-        sides, closed, kept = np.zeros(count), [], {}
+        sides, curved, closed = np.zeros(count), np.zeros(count, bool), {}
         mixed, rng = np.zeros(len(self.x)), np.random.default_rng(0)
         for place, j in enumerate(self.weak):
             direction, brief = self.direction(np.eye(1, count, place)[0]), place >= _MOST_WALKS
             up, down = self._side(j, direction, brief), self._side(j, -direction, brief)
-            points = [
-                p
-                for side in (up, down)
-                for p in side.points[2:3] + side.points[-2:][:1] + side.points[-1:]
-            ]
-            if up.flat != down.flat and not (up.curved or down.curved):
-                sides[place] = 1 if up.flat else -1
-            elif not (up.flat or down.flat or up.curved or down.curved):
-                closed.append(place)
-                kept[place] = direction, points
-            else:
-                found.ridges.append(direction if not brief else np.empty(0))
-                found.witnesses += [] if brief else points
+            curved[place] = up.curved or down.curved
+            if (up.flat and down.flat) or (curved[place] and (up.blocked or down.blocked)):
+                found.ridges.append(np.empty(0) if brief else direction)
+                found.witnesses += [] if brief else up.samples + down.samples
                 mixed += brief * rng.uniform(0.5, 1) * self.unit[j] * direction
+            elif up.flat or down.flat:
+                sides[place] = 1 if up.flat else -1
+            else:
+                closed[place] = direction
+                found.witnesses += up.samples + down.samples
         found.witnesses += [self.x + mixed] if mixed.any() else []
         moves = sides * np.where(self.logarithmic, 1.0, self.unit / 25)[self.weak]
-        if closed and self._is_cone(cone := self._cone(sides, closed)):
-            moves, sides[closed] = cone, 1
-        else:
-            found.singular = bool(closed)
-            found.ridges += [direction for direction, _ in kept.values()]
+        if closed and self._is_cone(cone := self._cone(sides, list(closed))):
+            moves, sides[list(closed)] = cone, 1
+        elif closed:
+            found.singular = True
+            found.ridges += closed.values()
             found.witnesses += [
-                self.x + 0.1 * self.unit[self.weak[p]] * d for p, (d, _) in kept.items()
+                self.x + 0.1 * self.unit[self.weak[p]] * d for p, d in closed.items()
             ]
-        found.witnesses += [point for _, points in kept.values() for point in points]
         found.limits = int(np.count_nonzero(sides))
         if found.limits:
             found.escape = self._cleaned(self.direction(moves))
             found.unforced = self._unforced(found.escape)
+            if (curved & (sides != 0)).any():
+                found.curve = self._follow(
+                    moves * np.where(curved & self.logarithmic[self.weak], 0.04, 1)
+                )
+                return found if found.curve else None
         return found
+
+    def _follow(self, moves: Array) -> tuple[Array, Array] | None:
+        """Two points on a way to the limit that bends, with the others kept at their best."""
+        points, step = [self.x], self.direction(moves * FAR / 8)
+        for _ in range(16):
+            ahead, drop, _ = self._advance(points[-1], step)
+            if not drop <= self.fall:
+                return None
+            step = ahead - points[-1]
+            points.append(ahead)
+        return points[8], points[16]
 
     def _cleaned(self, escape: Array) -> Array:
         """Without the slight drift of coordinates that in fact settle down."""
@@ -203,9 +246,12 @@ class Walker:
             or len(self.face.objective.hidden)
         ):
             return np.empty(0, int)
-        basis = np.column_stack([self.direction(m) for m in np.diag(self.unit[self.weak])])
-        blocks, count = [], len(self.weak)
-        for scores in self.face.objective.scores(self.x, np.hstack([basis, np.diag(self.unit)])):
+        basis = np.column_stack(
+            [self._cleaned(self.direction(m)) for m in np.diag(self.unit[self.weak])]
+        )
+        # Nearer in, the scores of the separated rows have not yet underflowed.
+        blocks, count, nearer = [], len(self.weak), self.x - 22 * escape
+        for scores in self.face.objective.scores(nearer, np.hstack([basis, np.diag(self.unit)])):
             pull = scores[:, :count]
             pull = pull[np.abs(pull).sum(1) > 1e-6 * np.abs(scores[:, count:]).sum(1)]
             blocks.append(pull / np.abs(pull).max(1, keepdims=True))

@@ -46,18 +46,8 @@ class Quantity:
     def read(self, spread: Spread | None = None) -> Reading:
         if self.name is None:
             found = self.solution.read(self.term, spread)
-            has_none = np.isnan(found.estimate) | self._varies_with_no_slope(found)
-            return found._replace(se=np.where(has_none, np.nan, found.se))
+            return found._replace(se=np.where(np.isnan(found.estimate), np.nan, found.se))
         return Reading(*(part[self.rows] for part in Readings(self.solution, spread)[self.name]))
-
-    def _varies_with_no_slope(self, found: Reading) -> Any:
-        """The delta method would call `b > 0` certain."""
-        if found.se.all():
-            return False
-        solution = self.solution
-        steps = 2 * solution.spread.draw(np.random.default_rng(0), 16)
-        nearby = self.term.rows_of_many(solution.on_face(solution.x + steps))
-        return (found.se == 0) & ~np.isclose(nearby, found.estimate, 1e-9, 1e-12).all(0)
 
     def bounds(self) -> tuple[Array, Array]:
         if self.limits is not None:

@@ -188,8 +188,16 @@ def is_quadratic(surface: Surface, summit: Summit, direction: Array | None = Non
         return False
     if not len(z):
         return True
-    length = float(np.clip(30 * np.sqrt(here.decrement), 2e-3, 0.3))
-    length = max(length, min(0.3, 10 * summit.noise))
+    shortest = min(0.3, max(30 * np.sqrt(here.decrement), 10 * summit.noise))
+    # The long probe rides out rounding; the short one admits a maximum that is very near a limit.
+    lengths = dict.fromkeys(max(shortest, length) for length in (2e-3, 2e-5))
+    return any(_passes_probe(surface, summit, here, direction, length) for length in lengths)
+
+
+def _passes_probe(
+    surface: Surface, summit: Summit, here: Curvature, direction: Array | None, length: float
+) -> bool:
+    z = summit.z
     signs = np.random.default_rng(0).choice([-1.0, 1.0], len(z))
     step = length * (here.whiten(signs) if direction is None else direction)
     if np.any(np.abs(step) > surface.stride):
