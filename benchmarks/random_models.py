@@ -18,19 +18,69 @@ import pointfit as pf
 # units acts: on the predictor and first extra ("scale"), on the intercept ("log"), or not at all.
 FAMILIES = {
     "normal": (lambda e, s: pm.Normal.dist(e, s), lambda e, s: stats.norm(e, s), [1], "scale"),
-    "logistic": (lambda e, s: pm.Logistic.dist(e, s), lambda e, s: stats.logistic(e, s), [1], "scale"),
+    "logistic": (
+        lambda e, s: pm.Logistic.dist(e, s),
+        lambda e, s: stats.logistic(e, s),
+        [1],
+        "scale",
+    ),
     "gumbel": (lambda e, s: pm.Gumbel.dist(e, s), lambda e, s: stats.gumbel_r(e, s), [1], "scale"),
-    "student": (lambda e, s, n: pm.StudentT.dist(n, mu=e, sigma=s), lambda e, s, n: stats.t(n, e, s), [1, 2.5], "scale"),
-    "gamma": (lambda e, a: pm.Gamma.dist(a, a / pt.exp(e)), lambda e, a: stats.gamma(a, scale=np.exp(e) / a), [3], "log"),
-    "weibull": (lambda e, a: pm.Weibull.dist(a, pt.exp(e)), lambda e, a: stats.weibull_min(a, scale=np.exp(e)), [2], "log"),
-    "lognormal": (lambda e, s: pm.LogNormal.dist(e, s), lambda e, s: stats.lognorm(s, scale=np.exp(e)), [0.5], "log"),
-    "logit": (lambda e: pm.Bernoulli.dist(logit_p=e), lambda e: stats.bernoulli(special.expit(e)), [], None),
-    "probit": (lambda e: pm.Bernoulli.dist(pm.math.invprobit(e)), lambda e: stats.bernoulli(special.ndtr(e)), [], None),
-    "cloglog": (lambda e: pm.Binomial.dist(5, 1 - pt.exp(-pt.exp(e))), lambda e: stats.binom(5, -np.expm1(-np.exp(e))), [], None),
+    "student": (
+        lambda e, s, n: pm.StudentT.dist(n, mu=e, sigma=s),
+        lambda e, s, n: stats.t(n, e, s),
+        [1, 2.5],
+        "scale",
+    ),
+    "gamma": (
+        lambda e, a: pm.Gamma.dist(a, a / pt.exp(e)),
+        lambda e, a: stats.gamma(a, scale=np.exp(e) / a),
+        [3],
+        "log",
+    ),
+    "weibull": (
+        lambda e, a: pm.Weibull.dist(a, pt.exp(e)),
+        lambda e, a: stats.weibull_min(a, scale=np.exp(e)),
+        [2],
+        "log",
+    ),
+    "lognormal": (
+        lambda e, s: pm.LogNormal.dist(e, s),
+        lambda e, s: stats.lognorm(s, scale=np.exp(e)),
+        [0.5],
+        "log",
+    ),
+    "logit": (
+        lambda e: pm.Bernoulli.dist(logit_p=e),
+        lambda e: stats.bernoulli(special.expit(e)),
+        [],
+        None,
+    ),
+    "probit": (
+        lambda e: pm.Bernoulli.dist(pm.math.invprobit(e)),
+        lambda e: stats.bernoulli(special.ndtr(e)),
+        [],
+        None,
+    ),
+    "cloglog": (
+        lambda e: pm.Binomial.dist(5, 1 - pt.exp(-pt.exp(e))),
+        lambda e: stats.binom(5, -np.expm1(-np.exp(e))),
+        [],
+        None,
+    ),
     "poisson": (lambda e: pm.Poisson.dist(pt.exp(e)), lambda e: stats.poisson(np.exp(e)), [], None),
-    "negbin": (lambda e, a: pm.NegativeBinomial.dist(mu=5 * pt.exp(e), alpha=a), lambda e, a: stats.nbinom(a, a / (a + 5 * np.exp(e))), [1.5], None),
-    "beta": (lambda e, k: pm.Beta.dist(mu=pm.math.invlogit(e), nu=k), lambda e, k: stats.beta(k * special.expit(e), k * special.expit(-e)), [10], None),
-}  # fmt: skip
+    "negbin": (
+        lambda e, a: pm.NegativeBinomial.dist(mu=5 * pt.exp(e), alpha=a),
+        lambda e, a: stats.nbinom(a, a / (a + 5 * np.exp(e))),
+        [1.5],
+        None,
+    ),
+    "beta": (
+        lambda e, k: pm.Beta.dist(mu=pm.math.invlogit(e), nu=k),
+        lambda e, k: stats.beta(k * special.expit(e), k * special.expit(-e)),
+        [10],
+        None,
+    ),
+}
 
 
 def _maximise(loglik, point):

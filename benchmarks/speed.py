@@ -10,6 +10,7 @@ import sys
 import tempfile
 import tracemalloc
 import warnings
+from functools import partial
 
 import glum
 import numpy as np
@@ -30,7 +31,7 @@ warnings.simplefilter("ignore")
 
 def ours(declare, repeats=3):
     """The fit and its best time, on a newly declared model each time, and the first time too."""
-    runs = [timed(lambda model=declare(): pf.fit(model, progressbar=False)) for _ in range(repeats)]
+    runs = [timed(partial(pf.fit, declare(), progressbar=False)) for _ in range(repeats)]
     assert runs[0][0].status in ("regular", "nonsmooth")
     return runs[0][0], min(seconds for _, seconds in runs), runs[0][1]
 
@@ -86,7 +87,7 @@ def glms(rng):
             ).fit(X[:, 1:], y * 1.0)
             return np.append(found.intercept_, found.coef_)
 
-        def with_statsmodels(y=y, statsmodel=statsmodel):
+        def with_statsmodels(y=y, statsmodel=statsmodel, fit=fit):
             found = statsmodel(y * 1.0, X, check_rank=False).fit(disp=0)
             np.testing.assert_allclose(fit.se["beta"], found.bse, rtol=1e-5)
             return found.params
@@ -149,7 +150,7 @@ def against_find_map(title, cases, target):
     header(title, "pointfit (first)", "find_MAP", "Its shortfall in log density", "Ratio")
     for name, declare in cases.items():
         fit, seconds, first = ours(declare)
-        (found, took), (_, again) = (timed(lambda d=declare: find_map(d())) for _ in range(2))
+        (found, took), (_, again) = (timed(partial(find_map, declare())) for _ in range(2))
         took = min(took, again)
         row(
             name,

@@ -42,8 +42,11 @@ FAMILIES = {
     "inverse gamma": (pm.InverseGamma.dist, lambda a, b: stats.invgamma(a, scale=b)),
     "student": (lambda a, b: pm.StudentT.dist(a, sigma=b), lambda a, b: stats.t(a, scale=b)),
     "beta": (pm.Beta.dist, stats.beta),
-    "negbin": (lambda a, b: pm.NegativeBinomial.dist(mu=a, alpha=b), lambda a, b: stats.nbinom(b, b / (a + b))),
-}  # fmt: skip
+    "negbin": (
+        lambda a, b: pm.NegativeBinomial.dist(mu=a, alpha=b),
+        lambda a, b: stats.nbinom(b, b / (a + b)),
+    ),
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -137,10 +137,12 @@ STRUCTURES = {
         lambda s, n: s**2 * (np.eye(n) - 1 / n),
     ),
     "process": (
-        lambda s, n: pm.MvNormal("u", np.zeros(n), s**2 * 0.5 ** np.abs(np.subtract.outer(np.arange(n), np.arange(n)))),
+        lambda s, n: pm.MvNormal(
+            "u", np.zeros(n), s**2 * 0.5 ** np.abs(np.subtract.outer(np.arange(n), np.arange(n)))
+        ),
         lambda s, n: s**2 * 0.5 ** np.abs(np.subtract.outer(np.arange(n), np.arange(n))),
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(

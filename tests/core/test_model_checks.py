@@ -131,7 +131,7 @@ def test_data_outside_the_support(declare, row):
 def test_fractional_counts():
     with pm.Model():
         pm.Poisson("y", pm.HalfFlat("rate"), observed=pm.Data("counts", [1.0, 2.5, 3.0]))
-        with pytest.raises(pf.ModelError, match="whole numbers.*row 1"):
+        with pytest.raises(pf.ModelError, match=r"whole numbers.*row 1"):
             pf.fit()
         assert pf.fit(data={"counts": [1.0, 2.0, 6.0]}).estimate["rate"] == pytest.approx(3)
 

@@ -61,21 +61,41 @@ def positive(name="s"):
 
 
 LIKELIHOODS = {
-    "location and scale": lambda eta: pm.Normal("y", eta, pt.exp(X @ beta(name="g")), observed=REAL),
-    "student": lambda eta: pm.StudentT("y", nu=positive("nu"), mu=eta, sigma=positive(), observed=REAL),
-    "negbin": lambda eta: pm.NegativeBinomial("y", mu=pt.exp(eta), alpha=positive(), observed=COUNT),
-    "inflated": lambda eta: pm.ZeroInflatedPoisson("y", pm.math.invlogit(X @ beta(name="g")), pt.exp(eta), observed=COUNT),
-    "softmax": lambda eta: pm.Categorical("y", logit_p=eta[:, None] * [0, 1, 2, 3] + X @ beta((6, 4), "g"), observed=CLASS),
+    "location and scale": lambda eta: pm.Normal(
+        "y", eta, pt.exp(X @ beta(name="g")), observed=REAL
+    ),
+    "student": lambda eta: pm.StudentT(
+        "y", nu=positive("nu"), mu=eta, sigma=positive(), observed=REAL
+    ),
+    "negbin": lambda eta: pm.NegativeBinomial(
+        "y", mu=pt.exp(eta), alpha=positive(), observed=COUNT
+    ),
+    "inflated": lambda eta: pm.ZeroInflatedPoisson(
+        "y", pm.math.invlogit(X @ beta(name="g")), pt.exp(eta), observed=COUNT
+    ),
+    "softmax": lambda eta: pm.Categorical(
+        "y", logit_p=eta[:, None] * [0, 1, 2, 3] + X @ beta((6, 4), "g"), observed=CLASS
+    ),
     "ordinal": lambda eta: pm.OrderedProbit("y", eta, cutpoints(), observed=CLASS),
-    "censored": lambda eta: pm.Censored("y", pm.Weibull.dist(positive(), pt.exp(eta)), None, 2.0, observed=np.minimum(POSITIVE, 2)),
+    "censored": lambda eta: pm.Censored(
+        "y", pm.Weibull.dist(positive(), pt.exp(eta)), None, 2.0, observed=np.minimum(POSITIVE, 2)
+    ),
     "truncated": lambda eta: pm.TruncatedNormal("y", eta, positive(), lower=0, observed=POSITIVE),
-    "mixture": lambda eta: pm.NormalMixture("y", pm.Dirichlet("w", [1, 1]), pt.stack([eta, -eta], 1), positive(), observed=REAL),
+    "mixture": lambda eta: pm.NormalMixture(
+        "y", pm.Dirichlet("w", [1, 1]), pt.stack([eta, -eta], 1), positive(), observed=REAL
+    ),
     "matrix": lambda eta: pm.Normal("y", eta[:, None] + X @ beta((6, 2), "g"), observed=X[:, :2]),
-    "multivariate": lambda eta: pm.MvNormal("y", eta[:, None] * [1, 2], np.eye(2) + positive(), observed=X[:, :2]),
-    "custom": lambda eta: pm.CustomDist("y", eta, logp=lambda y, m: -pt.log(pt.cosh(y - m)), observed=REAL),
+    "multivariate": lambda eta: pm.MvNormal(
+        "y", eta[:, None] * [1, 2], np.eye(2) + positive(), observed=X[:, :2]
+    ),
+    "custom": lambda eta: pm.CustomDist(
+        "y", eta, logp=lambda y, m: -pt.log(pt.cosh(y - m)), observed=REAL
+    ),
     "potential": lambda eta: pm.Potential("y", COUNT * eta - pt.exp(eta)),
-    "series": lambda eta: pm.AR("y", beta(2, "g"), sigma=positive(), init_dist=pm.Normal.dist(eta[0]), observed=REAL),
-}  # fmt: skip
+    "series": lambda eta: pm.AR(
+        "y", beta(2, "g"), sigma=positive(), init_dist=pm.Normal.dist(eta[0]), observed=REAL
+    ),
+}
 
 
 def compare_routes(model):

@@ -72,7 +72,7 @@ def _as_branches(root: Expr) -> Expr:
 
 @lru_cache(maxsize=512)
 def seams(root: Expr) -> tuple[Seam, ...]:
-    """Each comparison with an unknown in it. Whether it is a kink, a jump or a wall is numerical."""
+    """Each comparison with an unknown in it. Only values can tell a kink from a jump or a wall."""
     root = _as_branches(root)
     groups: dict[frozenset[Expr], list[Expr]] = {}
     for expr in ordered([root]):

@@ -1,4 +1,4 @@
-"""The exact maximum of an objective with kinks or walls: a sequence of piecewise-linear programs."""
+"""The exact maximum among kinks and walls, by a sequence of piecewise quadratic programs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -90,7 +90,7 @@ def has_kinks(face: Face, x: Array) -> bool:
 def ascend_corners(
     face: Face, z: Array, iterations: int = 100
 ) -> tuple[Face, Summit, list[Contact]]:
-    """Climb to the maximum; return the face on which it is smooth, and the corners that bound it."""
+    """The maximum, with the face on which it is smooth and the corners that bound it."""
     refuse_if_too_dense(len(z))
     damping, value = 1e-11, -np.inf
     for _ in range(iterations):

@@ -87,7 +87,10 @@ def _limits(table: _Table) -> list[Finding]:
         remedy += " pf.profile gives a one-sided interval."
         found.append(Finding("infinite", tuple(table.labels[endless]), cause, remedy))
     if maximum.exact_fit and edge.any():
-        cause = f"The model fits the data exactly, so {table.values(edge)} and the likelihood is infinite."
+        cause = (
+            f"The model fits the data exactly, so {table.values(edge)} and the likelihood is "
+            "infinite."
+        )
         remedy = (
             "There is no noise to measure: check for a copy of the response among the predictors."
         )
@@ -126,7 +129,10 @@ def _corners(table: _Table) -> list[Finding]:
         name = corner.name
         rests = any(contact.corner is corner for contact in solution.maximum.contacts)
         if corner.kind == "jump":
-            cause = f"The density of `{name}` jumps at a threshold, which is placed between two data values."
+            cause = (
+                f"The density of `{name}` jumps at a threshold, which is placed between two data "
+                "values."
+            )
             found.append(
                 Finding(
                     "nonsmooth",
@@ -136,7 +142,10 @@ def _corners(table: _Table) -> list[Finding]:
                 )
             )
         elif corner.kind == "kink" and corner.is_likelihood:
-            cause = f"The likelihood of `{name}` has kinks, so the errors come from the expected information."
+            cause = (
+                f"The likelihood of `{name}` has kinks, so the errors come from the expected "
+                "information."
+            )
             remedy = 'If its shape is only a working model, use pf.covariance(fit, "sandwich").'
             found.append(Finding("nonsmooth", tuple(table.labels), cause, remedy))
         elif rests and corner.kind == "kink":
@@ -144,7 +153,10 @@ def _corners(table: _Table) -> list[Finding]:
             remedy = "Such values have no Wald error, and the other errors take them as known."
             found.append(Finding("nonsmooth", labels, cause, remedy))
         elif rests and corner.is_likelihood and _moves_with_response(solution, corner):
-            cause = f"The support of `{name}` depends on the parameters, and the data touch its edge{where}."
+            cause = (
+                f"The support of `{name}` depends on the parameters, and the data touch its "
+                f"edge{where}."
+            )
             found.append(
                 Finding(
                     "nonsmooth", labels, cause, "No Wald error exists for an edge; use pf.profile."
@@ -163,7 +175,10 @@ def _corners(table: _Table) -> list[Finding]:
 def _ridges(table: _Table) -> list[Finding]:
     geometry, loose = table.solution.maximum.geometry, table.all.unidentified
     found = []
-    remedy = "Fix or remove one of them, or add a prior; pf.derive estimates the combinations that the data determine."
+    remedy = (
+        "Fix or remove one of them, or add a prior; pf.derive estimates the combinations that "
+        "the data determine."
+    )
     for direction in [d for d in geometry.ridges if len(d)][:_MOST_DIRECTIONS]:
         change = np.where(loose, table.change(direction), 0.0)
         spreads = np.abs(change) > 1e-9 * np.abs(change).max(initial=0)
@@ -173,12 +188,18 @@ def _ridges(table: _Table) -> list[Finding]:
         along = dict(zip(table.labels[spreads], map(float, change[spreads]), strict=True))
         moves = listing(f"{label} by {step:+.4g}" for label, step in along.items())
         extent = "for some distance " if geometry.singular else ""
-        cause = f"The data do not determine {listing(along)}: the fit stays the same {extent}when moving {moves}. The estimate shown is one of many."
+        cause = (
+            f"The data do not determine {listing(along)}: the fit stays the same {extent}when "
+            f"moving {moves}. The estimate shown is one of many."
+        )
         found.append(Finding("unidentified", tuple(along), cause, remedy, along))
     named = {label for finding in found for label in finding.parameters}
     rest = tuple(label for label in table.labels[loose] if label not in named)
     if rest or (geometry.ridges and not found and not geometry.limits):
-        cause = f"The data do not determine {listing(rest) or 'every direction'}. The estimate shown is one of many."
+        cause = (
+            f"The data do not determine {listing(rest) or 'every direction'}. The estimate shown "
+            "is one of many."
+        )
         found.append(Finding("unidentified", rest, cause, remedy))
     return found
 
@@ -191,9 +212,9 @@ def explain(problem: Problem, failure: Failure) -> FitError:
     )
     if failure.culprit is None:
         return FitError(
-            "No maximum could be certified: the search was still rising, or stopped where the density "
-            "is not smooth. The likelihood may have no maximum. Try `initvals`, more `starts`, or priors; "
-            "the highest point reached is in this error's `best_point`.",
+            "No maximum could be certified: the search was still rising, or stopped where the "
+            "density is not smooth. The likelihood may have no maximum. Try `initvals`, more "
+            "`starts`, or priors; the highest point reached is in this error's `best_point`.",
             point,
         )
     if failure.culprit in problem.graph.unknowns:
@@ -202,17 +223,19 @@ def explain(problem: Problem, failure: Failure) -> FitError:
             f'Integrate it out with integrate=["{failure.culprit}"].'
             if hyper
             else (
-                f'Choose a bounded prior, drop it with flat=["{failure.culprit}"], or pass jacobian=True.'
+                f'Choose a bounded prior, drop it with flat=["{failure.culprit}"], '
+                "or pass jacobian=True."
             )
         )
         return FitError(
-            f"The density of the prior of `{failure.culprit}` is unbounded as {names} nears the edge of "
-            f"its support, so there is no mode. {remedy}",
+            f"The density of the prior of `{failure.culprit}` is unbounded as {names} nears the "
+            f"edge of its support, so there is no mode. {remedy}",
             point,
         )
     return FitError(
-        f"The likelihood of `{failure.culprit}` is unbounded: as {names} nears the edge of its support, "
-        f"the density collapses onto rows {listing(failure.rows)}, and no interior maximum was found. "
-        f"Put a prior on {names} that keeps it from the edge, or simplify the model.",
+        f"The likelihood of `{failure.culprit}` is unbounded: as {names} nears the edge of its "
+        f"support, the density collapses onto rows {listing(failure.rows)}, and no interior "
+        f"maximum was found. Put a prior on {names} that keeps it from the edge, or simplify the "
+        "model.",
         point,
     )

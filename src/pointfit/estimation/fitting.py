@@ -136,7 +136,7 @@ def conclude(problem: Problem, face: Face, found: Search) -> Fit:
     solution = past_kinks(solutions[0])
     readings = Readings(solution)
     findings = describe(solution, readings)
-    modes = tuple(map(_mode, solutions))
+    modes = _distinct(list(map(_mode, solutions)))
     method, doubts = problem.objective.integration(solution.maximum.x)
     description = _description(problem, method)
     geometry = solution.maximum.geometry
@@ -188,6 +188,19 @@ def _mode(solution: Solution) -> Mode:
     return Mode(as_dataset(problem.parameters.axes, values), float(loglik), float(maximum.value))
 
 
+def _distinct(modes: list[Mode]) -> tuple[Mode, ...]:
+    """Without repeats on the natural scale, such as an angle one turn further on."""
+
+    def repeats(a: Mode, b: Mode) -> bool:
+        return all(np.allclose(a.estimate[name], b.estimate[name], 1e-7, 0) for name in a.estimate)
+
+    return tuple(
+        m
+        for i, m in enumerate(modes)
+        if not any(repeats(m, k) for k in modes[:i] if abs(k.logp - m.logp) < 1e-6)
+    )
+
+
 def _description(problem: Problem, method: str) -> Description:
     graph, request, books = problem.graph, problem.request, problem.assembly
     imputed = {
@@ -216,7 +229,10 @@ def _remarks(
     """Findings that leave the status as it is."""
     problem, remarks = solution.problem, []
     if undeclared := problem.undeclared:
-        cause = f"The Potential {listing(undeclared)} may be likelihood or prior, so the log-likelihood is unknown."
+        cause = (
+            f"The Potential {listing(undeclared)} may be likelihood or prior, so the "
+            "log-likelihood is unknown."
+        )
         remedy = f'Declare it, as in potentials={{"{undeclared[0]}": "likelihood"}} or "prior".'
         remarks.append(Finding("potential", tuple(undeclared), cause, remedy))
     if unused := description.left_out:
@@ -231,7 +247,10 @@ def _remarks(
         )
     if unbounded := next((failure for failure in found.failures if failure.culprit), None):
         names = tuple(problem.parameters.owners(unbounded.runaway))
-        cause = f"The density of `{unbounded.culprit}` is unbounded at the edge of the support of {listing(names)}."
+        cause = (
+            f"The density of `{unbounded.culprit}` is unbounded at the edge of the support of "
+            f"{listing(names)}."
+        )
         remarks.append(
             Finding("unbounded", names, cause, "This is the best interior maximum that was found.")
         )

@@ -24,10 +24,10 @@ def reject_unintegrated_effects(problem: Problem, face: Face, x: Array) -> None:
         effects, scales = list(found), sorted(set(found.values()))
         names = ", ".join(f'"{name}"' for name in (*(request.integrate or ()), *effects))
         raise FitError(
-            f"{listing(f'`{n}`' for n in effects)} holds effects whose scale ({listing(scales)}) is "
-            "estimated. Their joint density has no maximum, or a misleading one that misjudges the "
-            f"scale. Integrate them out with integrate=[{names}], or pass integrate=[] for the "
-            "joint local mode.",
+            f"{listing(f'`{n}`' for n in effects)} holds effects whose scale ({listing(scales)}) "
+            "is estimated. Their joint density has no maximum, or a misleading one that "
+            f"misjudges the scale. Integrate them out with integrate=[{names}], or pass "
+            "integrate=[] for the joint local mode.",
             problem.natural(x),
         )
 
@@ -112,7 +112,7 @@ def _non_centred(
 def _stretch_ratios(
     problem: Problem, x: Array, gradient: Array, name: str, scale: str
 ) -> list[float]:
-    """The slope of stretching the effects, over that of stretching the scale or shifting its log."""
+    """The slope of stretching the effects, over that of stretching or shifting the scale."""
     own, other = problem.parameters.spans[name], problem.parameters.spans[scale]
     term = problem.quantity(scale)
     jacobian = dense(term.jacobian(x)[:, other])

@@ -72,7 +72,8 @@ def build_face(problem: Problem, x: Array) -> Face:
         ):
             return found
     raise ModelError(
-        f"The values in `fixed` ({listing(problem.request.fixed)}) cannot all hold inside the support."
+        f"The values in `fixed` ({listing(problem.request.fixed)}) cannot all hold inside the "
+        "support."
     )
 
 
@@ -115,18 +116,19 @@ def _reject_if_impossible(
             continue
         if not part.is_likelihood:
             raise ModelError(
-                f"The prior or Potential `{part.name}` has zero density at every point that was tried. "
-                "Check its parameters and any `fixed` values, or give `initvals` inside its support."
+                f"The prior or Potential `{part.name}` has zero density at every point that was "
+                "tried. Check its parameters and any `fixed` values, or give `initvals` inside "
+                "its support."
             )
         first = problem.assembly.first_unit[part.name]
         rows = np.bincount(part.unit_index[bad] - first) > 0
         raise ModelError(
-            f"`{part.name}` has zero or undefined density in {first_rows(rows)} at every point that "
-            "was tried: those values lie outside the support of its distribution. Correct or drop "
-            "them, or choose another distribution; if they are possible, give `initvals`."
+            f"`{part.name}` has zero or undefined density in {first_rows(rows)} at every point "
+            "that was tried: those values lie outside the support of its distribution. Correct "
+            "or drop them, or choose another distribution; if they are possible, give `initvals`."
         )
     if not whatever_the_parameters:
         raise ModelError(
-            "The integrated likelihood is zero or undefined at every point that was tried. Check that "
-            "the data are possible and that the effects have a density, or give `initvals`."
+            "The integrated likelihood is zero or undefined at every point that was tried. Check "
+            "that the data are possible and that the effects have a density, or give `initvals`."
         )

@@ -19,7 +19,7 @@ _WORK = 2e9  # floating-point operations for all scouts, at 15 Hessians each
 
 
 class Scouts:
-    """Collects distinct maxima. `anchor` is the start, and `spans` has each variable's coordinates."""
+    """Collects distinct maxima. `anchor` is the start; `spans` has each variable's coordinates."""
 
     def __init__(
         self, face: Face, anchor: Array, spans: Sequence[Array], rng: np.random.Generator
@@ -167,7 +167,7 @@ class Scouts:
                 yield from self._split(best, width)
 
     def _split(self, best: Array, width: Array) -> Iterator[Array]:
-        """Make two components out of one, as a mixture's search must: copy it, and part the copies."""
+        """Make two of a mixture's components out of one: copy it, and part the copies."""
         spans = [np.flatnonzero(np.isin(self.face.free, span)) for span in self.spans]
         sizes = [len(span) for span in spans if len(span) > 1 and not self.logarithmic[span].any()]
         if sizes:
@@ -201,12 +201,8 @@ class Scouts:
     def _is_near_known(self, z: Array, value: float) -> bool:
         for known in self.maxima:
             here, gap = known.summit.curvature, z - known.x[self.face.free]
-            comparable = known.is_regular and isinstance(here, DenseCurvature)
-            if (
-                comparable
-                and -1e-4 < known.value - value < 0.3
-                and -gap @ here.at.hessian @ gap < 1
-            ):  # type: ignore[union-attr]
+            level = known.is_regular and -1e-4 < known.value - value < 0.3
+            if level and isinstance(here, DenseCurvature) and -gap @ here.at.hessian @ gap < 1:
                 return True
         return False
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pointfit.estimation.verdict import Maximum
 from pointfit.numerics.curvature import SparseCurvature
-from pointfit.numerics.newton import ascend
+from pointfit.numerics.newton import ascend, is_quadratic
 from pointfit.numerics.spread import Spread
 from pointfit.numerics.types import Array, Matrix
 from pointfit.objective.face import Face
@@ -123,7 +123,7 @@ class Solution:
 
     @cached_property
     def _elsewhere(self) -> list["Solution"]:
-        """The fit at another point of its ridge. An error that differs there means nothing."""
+        """The fit at other points of its ridge. An error that differs there means nothing."""
         maximum = self.maximum
         if (
             not maximum.geometry.ridges
@@ -133,10 +133,10 @@ class Solution:
         ):
             return []
         found = []
-        for x in maximum.geometry.witnesses[:1]:
+        for x in maximum.geometry.witnesses[:6]:
             face = maximum.face.holding(x, np.empty(0, int))
             summit = ascend(face, x[face.free], iterations=20)
-            if summit.converged and summit.curvature is not None and summit.curvature.definite:
+            if summit.converged and is_quadratic(face, summit):
                 there = replace(maximum, x=face.point(summit.z), face=face, summit=summit)
                 found.append(Solution.observed(self.problem, self.face, there, self.anchor))
         return found
@@ -150,7 +150,7 @@ class Solution:
         return touches & (se <= 1e-8 * bound) & (not self.maximum.exact_fit)
 
     def variable(self, name: str, spread: Spread | None = None) -> Reading:
-        """`read`, with what is known only of free variables: ties, and signs that are not forced."""
+        """`read`, with what only free variables have: ties, and signs that are not forced."""
         term = self.problem.quantity(name)
         found, span = self.read(term, spread), self.problem.parameters.spans.get(name)
         geometry = self.maximum.geometry

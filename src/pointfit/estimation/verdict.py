@@ -36,7 +36,7 @@ class Maximum:
 
 @dataclass(frozen=True)
 class Failure:
-    """A climb that certified nothing. `runaway` lists coordinates along which it rose without end."""
+    """A climb that certified nothing. Along the `runaway` coordinates it rose without end."""
 
     x: Array
     value: float
@@ -65,7 +65,7 @@ def local_ascent(
 
 
 def certify(face: Face, z: Array, anchor: Array, iterations: int = 400) -> Maximum | Failure:
-    """Climb from `z` until a maximum is certified. `anchor` is an ordinary point, such as the start."""
+    """Climb from `z` until a maximum is certified. `anchor` is an ordinary point: the start."""
     failure = Failure(face.origin, -np.inf)
     for _ in range(12):
         edge, summit, contacts = local_ascent(face, z, iterations=iterations)
@@ -119,7 +119,9 @@ def _examine(face: Face, summit: Summit, x: Array, anchor: Array) -> Maximum | N
             if not walker.is_sound:
                 return None
             top, geometry = walker.summit, walker.explore()
-            return geometry and Maximum(walker.x, top.value, walker.regular, top, [], geometry)
+            if geometry is None:
+                return None
+            return Maximum(walker.x, top.value, walker.regular, top, geometry=geometry)
     return None
 
 

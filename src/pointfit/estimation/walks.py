@@ -49,7 +49,8 @@ class Walker:
         self.face, self.regular, self.summit, self.weak = face, regular, summit, weak
         self.x, self.anchor = regular.point(summit.z), anchor
         self.level = regular(summit.z, 0).value
-        self.flat = max(1e-8, 20 * summit.noise, 1e-13 * abs(self.level), 10 * slack)
+        noise = max(summit.noise, rounding_noise(regular, summit.z, self.level))
+        self.flat = max(1e-8, 20 * noise, 1e-13 * abs(self.level), 10 * slack)
         self.fall = max(1e-4, 100 * self.flat)
         self.logarithmic = np.isfinite(face.strides)
         self.travel = self.x - anchor
@@ -80,7 +81,7 @@ class Walker:
         return x if moves and self.face(x[self.face.free], 0).value > self.level - 1e-9 else None
 
     def _visit(self, guess: Array, solve: bool = True) -> tuple[Array, float, float]:
-        """The best point with the weak coordinates as in `guess`, its drop, and the guess's drop."""
+        """The best point with the weak coordinates of `guess`, its drop, and the guess's drop."""
         there = self.regular.holding(guess, np.empty(0, int))
         z = guess[there.free]
         first = drop = np.nan_to_num(self.level - there(z, 0).value, nan=np.inf, posinf=np.inf)
@@ -127,7 +128,8 @@ class Walker:
             offsets = np.array(
                 [abs(self.travel[j]) + 5 if self.logarithmic[j] else 2 * self.unit[j]]
             )
-        x, done, curved, points = self.x, 0.0, False, []
+        x, done, curved = self.x, 0.0, False
+        points: list[Array] = []
         for offset in offsets:
             step = (offset - done) * direction
             ahead, drop, first = self._visit(x + step, False) if brief else self._advance(x, step)

@@ -28,7 +28,7 @@ def weak_coordinates(surface: Surface, summit: Summit, reference: Array) -> Arra
         direction[j] = 1 / np.sqrt(bends[j])
         return is_quadratic(surface, summit, direction)
 
-    alone = np.array([j for j in suspects if not holds(j)], int)
+    alone = suspects[[not holds(j) for j in suspects.tolist()]] if len(suspects) else suspects
     if len(alone):
         return alone
     return (

@@ -54,7 +54,7 @@ def as_numbers(values: Any, what: str) -> Any:
         return sparse.csr_matrix(values)
     try:
         if isinstance(values, np.ma.MaskedArray):
-            return values.astype(float).filled(np.nan)
+            return np.ma.filled(values.astype(float), np.nan)
         array = np.asarray(values)
         if array.dtype.kind == "O":
             array = np.where(pd.isna(array), np.nan, array).astype(float)
@@ -148,8 +148,9 @@ class Binding:
                 observed = np.asarray(values.value(source.owner.inputs[0] if cast else source))
             if observed.dtype.kind == "f" and np.isnan(observed).any():
                 raise ModelError(
-                    f"`{name}` has missing values in {first_rows(np.isnan(observed))}. PyMC handles "
-                    "them only in an array passed straight to `observed=`: do that, or drop the rows."
+                    f"`{name}` has missing values in {first_rows(np.isnan(observed))}. PyMC "
+                    "handles them only in an array passed straight to `observed=`: do that, or "
+                    "drop the rows."
                 )
             found[own.value] = widen(whole_numbers(observed, name) if own.is_discrete else observed)
         return self.with_inputs(found)
@@ -159,8 +160,8 @@ def _checked(graph: ModelGraph, name: str, given: Any, coords: Mapping[str, Any]
     target = graph.containers.get(name, getattr(graph.observed.get(name), "value", None))
     if target is None:
         raise ModelError(
-            f"`data` names `{name}`, which is neither a pm.Data container nor an observed variable. "
-            f"The model has: {listing([*graph.containers, *graph.observed], 12)}."
+            f"`data` names `{name}`, which is neither a pm.Data container nor an observed "
+            f"variable. The model has: {listing([*graph.containers, *graph.observed], 12)}."
         )
     labels = coords.get(graph.dims.get(name, (None,))[-1])
     if isinstance(given, pd.DataFrame) and labels is not None and set(labels) == set(given.columns):

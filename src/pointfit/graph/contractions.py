@@ -77,7 +77,8 @@ def _dot(rows: Lowering, var: Any, index: Index) -> Expr:
                 return rows.select(index, 1 - flipped, width, lambda chosen: rows.at(var, chosen))
         elif worthwhile:
             positions = rows.positions(coefficients)
-            positions = (positions.T if flipped else positions)[:, *rest]
+            column: Any = (slice(None), *rest)
+            positions = (positions.T if flipped else positions)[column]
             return _product(rows, matrix, row, positions)
     if length > SHORT or len(index) < 2:
         raise UnsupportedError("a long product of two unknown arrays")

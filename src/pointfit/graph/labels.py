@@ -26,7 +26,7 @@ class Axes:
         dims = dims if len(dims) == len(shape) else (None,) * len(shape)
         names, labels = [], []
         for axis, (dim, length) in enumerate(zip(dims, shape, strict=True)):
-            known = coords.get(dim) if dim else None
+            known: Any = coords.get(dim) if dim else None
             fits = known is None or len(known) == length
             names.append(dim if dim and fits and dim not in names else f"{name}_dim_{axis}")
             named = known is not None and fits
@@ -84,7 +84,8 @@ def as_dataset(
     axes: Mapping[str, Axes], values: Mapping[str, Any], leading: tuple[str, ...] = ()
 ) -> xr.Dataset:
     """Arrays, flat or not, under their labels; `leading` names any axes that come before."""
-    variables, coords = {}, {}
+    variables = {}
+    coords: dict[str, pd.Index] = {}
     for name, array in values.items():
         own = axes[name]
         if isinstance(array, np.ndarray | np.generic):

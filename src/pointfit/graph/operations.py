@@ -27,7 +27,7 @@ from pointfit.graph.scalars import numpy_function
 type Runner = Callable[..., Sequence[Any]]
 
 INTERPRETED = Mode(linker="py", optimizer=None)
-_REDUCTIONS = {"Add": np.sum, "Mul": np.prod, "AND": np.all, "OR": np.any}
+_REDUCTIONS: dict[str, Any] = {"Add": np.sum, "Mul": np.prod, "AND": np.all, "OR": np.any}
 
 
 def widen(value: Any) -> Any:

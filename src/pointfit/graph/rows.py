@@ -22,10 +22,10 @@ ROW = Each()
 
 
 class Product(NamedTuple):
-    """Row i reads `matrix[i] @ x[index]`."""
+    """Row i reads `matrix[i] @ x[positions]`."""
 
     matrix: Matrix
-    index: Array
+    positions: Array
 
 
 type Source = int | Array | Product  # x[j], x[array[i]], or a product
@@ -113,5 +113,5 @@ class RowSpace:
             return unknown(len(self.sources) - 1)
 
         if isinstance(source, Product):
-            return self._once(id(source.matrix), source.index, make)
+            return self._once(id(source.matrix), source.positions, make)
         return self._once(np.ndim(source), np.atleast_1d(source), make)

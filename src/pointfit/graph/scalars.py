@@ -24,7 +24,7 @@ class UnsupportedError(Exception):
     """This part of the graph cannot be written as a formula for one row."""
 
 
-_NUMPY: dict[str, Callable[..., Any]] = {
+_NUMPY: dict[str, Any] = {
     "Add": lambda *terms: reduce(np.add, terms[1:], terms[0] + 0),
     "Mul": lambda *factors: reduce(np.multiply, factors),
     "Second": lambda a, b: np.broadcast_to(b, np.broadcast_shapes(np.shape(a), np.shape(b))),
@@ -41,7 +41,7 @@ _RENAMED = {name: name.lower() for name in _SAME.split()} | {
     "Maximum": "max",
     "Switch": "where",
 }
-_FORMULAS: dict[str, Callable[..., Expr]] = {
+_FORMULAS: dict[str, Any] = {
     "Add": lambda *terms: total(terms),
     "Mul": lambda *factors: reduce(_times, factors),
     "Second": lambda _, b: b,
@@ -96,9 +96,9 @@ def scalar_formula(op: Any, args: list[Expr]) -> Expr:
         return as_condition(args[0])
     if name == "Cast" and (op.o_type.dtype.startswith("float") or _is_whole(args[0])):
         return add(constant(0), args[0])
-    if name in ("Cast", "Floor", "Ceil", "Trunc", "IntDiv") or name.startswith("Round"):
-        if any(arg.unknowns for arg in args):
-            raise UnsupportedError(name)
+    rounds = name in ("Cast", "Floor", "Ceil", "Trunc", "IntDiv") or name.startswith("Round")
+    if rounds and any(arg.unknowns for arg in args):
+        raise UnsupportedError(name)
     return call("foreign", *args, detail=_foreign(op, len(args)))
 
 

@@ -54,7 +54,7 @@ class DenseCurvature:
         return directions, bends, self.at.gradient @ directions
 
     def _sharpen(self, surface: Surface, z: Array) -> None:
-        """Differentiate again along the weak directions, stretched, which resolves their curvature."""
+        """Differentiate again along the weak directions, stretched, to resolve their curvature."""
         directions, bends, slopes = (part.copy() for part in self.spectrum)
         weak = np.abs(bends) < self.precision**0.25
         basis = directions[:, weak] / np.sqrt(np.maximum(np.abs(bends[weak]), self.precision))

@@ -100,7 +100,7 @@ class Differencer:
 
 
 class GradientDifferencer:
-    """Hessians from an exact but costly gradient, stepping along the last Hessian's whitened axes."""
+    """Hessians from an exact but costly gradient, stepping along the last one's whitened axes."""
 
     def __init__(self, central: bool) -> None:
         self.central, self.length = central, 2e-3 if central else 1e-4

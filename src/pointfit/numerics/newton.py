@@ -134,7 +134,8 @@ def _coast(
     surface: Surface, z: Array, here: Curvature, tolerance: float, floor: float
 ) -> Array | None:
     """BFGS steps from the last Hessian, for as long as they keep gaining."""
-    at, history, moved = here.at, [], None
+    at, moved = here.at, None
+    history: list[tuple[Array, Array, float]] = []
     last = np.inf
     for _ in range(30):
         step = _quasi_newton(here, history, at.gradient)

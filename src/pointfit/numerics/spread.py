@@ -13,7 +13,7 @@ _CHUNK = 4_000_000
 
 @dataclass(frozen=True)
 class Spread:
-    """`root @ root.T`, plus the inverse of a sparse precision pushed through the sparse `carrier`."""
+    """`root @ root.T`, plus the inverse of a sparse precision pushed through `carrier`."""
 
     root: Array
     factor: Factor | None = None

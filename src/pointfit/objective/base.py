@@ -87,7 +87,7 @@ class Objective(ABC):
     def resampler(
         self, cluster: Any
     ) -> "tuple[Callable[[int, np.random.Generator], Array], float] | None":
-        """If weights cannot be held by row: what draws stand-ins for them, and from how many cases."""
+        """If weights cannot be held by row: what draws their stand-ins, from how many cases."""
         return None
 
     def landmarks(self) -> tuple[Array, list[Array]]:

@@ -94,7 +94,7 @@ class Composite(Term):
         return Composite(self.outer.with_formula(formula), self.inner)
 
     def audit(self, x: Array) -> bool:
-        return any([term.audit(x) for term in self.inner])
+        return sum(term.audit(x) for term in self.inner) > 0
 
 
 def row_core(term: Term) -> RowTerm | None:

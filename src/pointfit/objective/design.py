@@ -48,7 +48,7 @@ def designs_for(
         if isinstance(source, Product):
             unit = np.ndim(coefficient) == 0 and coefficient == 1
             matrix = _stored(source.matrix)
-            designs.append(Design(channel, source.index, matrix, None if unit else column))
+            designs.append(Design(channel, source.positions, matrix, None if unit else column))
         elif np.ndim(source):
             gathers.append((source, column))
         else:

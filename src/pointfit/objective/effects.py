@@ -121,10 +121,8 @@ class RowEffects:
         ]
         entries = [own.entries() for own in rows]
         every = [entry for own in entries for entry in own]
-        self.pattern = Pattern(
-            *(np.concatenate([np.empty(0, int), *(e[k] for e in every)]) for k in (1, 2)),
-            len(hidden),
-        )
+        i, j = (np.concatenate([np.empty(0, int), *(entry[k] for entry in every)]) for k in (1, 2))
+        self.pattern = Pattern(i, j, len(hidden))
         for own, found in zip(rows, entries, strict=True):
             shape = (own.term.count, len(self.pattern.keys))
             for row, i, j, product in found:
@@ -136,20 +134,16 @@ class RowEffects:
 
     @classmethod
     def of(cls, joint: Objective, hidden: Array) -> "RowEffects | None":
-        if not isinstance(joint, Joint) or not all(
-            isinstance(part.term, RowTerm) or not np.isin(part.term.depends, hidden).any()
-            for part in joint.parts
-        ):
+        if not isinstance(joint, Joint):
             return None
-        pairs = zip(joint.parts, joint.row_weights, strict=True)
-        rows = [
-            _Rows(p.term, weights, hidden)
-            for p, weights in pairs
-            if np.isin(p.term.depends, hidden).any()
-        ]  # type: ignore[arg-type]
-        return (
-            cls(joint, hidden, rows) if sum(own.pair_count for own in rows) < _MOST_PAIRS else None
-        )
+        rows = []
+        for part, weights in zip(joint.parts, joint.row_weights, strict=True):
+            if np.isin(part.term.depends, hidden).any():
+                if not isinstance(part.term, RowTerm):
+                    return None
+                rows.append(_Rows(part.term, weights, hidden))
+        affordable = sum(own.pair_count for own in rows) < _MOST_PAIRS
+        return cls(joint, hidden, rows) if affordable else None
 
     def levels(self) -> Array | None:
         """For each unit, which level of the factor with the most levels it is in."""
@@ -257,7 +251,7 @@ class RowEffects:
 
 
 class GeneralEffects:
-    """For any objective with a Hessian: the log-determinant is differenced along the moving mode."""
+    """For any objective: the log-determinant is differenced along the moving mode."""
 
     is_quadratic = False
 

@@ -76,7 +76,7 @@ class GeneralTerm(Term):
         return float(strong_product(weights, self._rows(local)).sum())
 
     def _moving(self, directions: Array | None) -> tuple[int, ...]:
-        """The parameters that the directions move. Leaving out the rest can save most of the work."""
+        """The parameters that the directions move. Leaving out the rest can save most work."""
         if directions is None or self.programs.loops:
             return self._all
         return tuple(i for i in self._all if directions[self._spans[i]].any())

@@ -1,6 +1,7 @@
 """The independent groups into which integrated effects split the data."""
 
 from itertools import product
+from typing import Any
 
 import numpy as np
 from scipy import sparse, special
@@ -61,10 +62,8 @@ class Groups:
             effects.rows, effects.pulls(x, factor), self.of_row, strict=True
         ):
             moves = own.term.channels(basis.T, own.matrices)
-            total += (
-                summing_matrix(groups, self.count)
-                @ sum(p * m for p, m in zip(pulls, moves, strict=True)).T
-            )  # type: ignore[union-attr]
+            rows: Any = sum(pull * move for pull, move in zip(pulls, moves, strict=True))
+            total += summing_matrix(groups, self.count) @ rows.T
         for part, weights in (pair for pair in effects.others if pair[0].is_likelihood):
             scores = part.term.jacobian(x) @ basis
             adding = summing_matrix(self.of_unit[part.unit_index], self.count)
@@ -74,9 +73,9 @@ class Groups:
     def require_small(self, points: int) -> None:
         if float(points) ** min(self.largest, 99) > _MOST_NODES:
             raise ModelError(
-                f"Quadrature needs effects in small independent groups, but {self.largest} are linked "
-                f"here, and {points} points for each exceed {_MOST_NODES:,} nodes. Use fewer points, "
-                "or quadrature=1 for Laplace's method."
+                f"Quadrature needs effects in small independent groups, but {self.largest} are "
+                f"linked here, and {points} points for each exceed {_MOST_NODES:,} nodes. Use "
+                "fewer points, or quadrature=1 for Laplace's method."
             )
 
     def quadrature(self, x: Array, factor: Factor, points: int) -> Array:

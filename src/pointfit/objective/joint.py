@@ -205,7 +205,7 @@ class Joint(Objective):
         return in_parallel(function, jobs) if stateless else map(function, jobs)
 
     def audit(self, x: Array) -> bool:
-        return any([part.term.audit(x) for part in self.parts])
+        return sum(part.term.audit(x) for part in self.parts) > 0
 
 
 def _by_unit(part: Part, x: Array, units: int) -> Matrix:

@@ -86,7 +86,7 @@ class Marginal(Objective):
                 return None
             factor = self._factor(at)
             step = (factor or _damped(at)).solve(at.gradient)
-            decrement = step @ at.gradient
+            decrement = float(step @ at.gradient)
             # The log-determinant is not stationary in the effects, so they must be very exact.
             exact = self.effects.is_quadratic and decrement < 1e-2
             if exact or decrement < 1e-19 * len(u) or previous / 100 < decrement < 1e-11:
@@ -230,7 +230,10 @@ class Marginal(Objective):
         method = f"Laplace's method (quadrature would add {errors.sum():.3g} to the log-likelihood)"
         if abs(errors.sum()) < 0.1 * np.sqrt(len(errors)):
             return method, []
-        cause = f"Laplace's method is off by {abs(errors.sum()):.3g} in log-likelihood, enough to move the estimates."
+        cause = (
+            f"Laplace's method is off by {abs(errors.sum()):.3g} in log-likelihood, enough to "
+            "move the estimates."
+        )
         return method, [
             Finding("approximation", tuple(self.names), cause, "Fit with quadrature=15.")
         ]

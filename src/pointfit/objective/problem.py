@@ -200,8 +200,9 @@ class Problem:
             n for n in graph.potential_sources if self.request.role(graph, n) != "prior"
         ]:
             raise ModelError(
-                f"New data cannot be simulated, because the Potential `{likelihoods[0]}` may be part "
-                "of the likelihood and has no way to draw. Use a method that needs no simulation."
+                f"New data cannot be simulated, because the Potential `{likelihoods[0]}` may be "
+                "part of the likelihood and has no way to draw. Use a method that needs no "
+                "simulation."
             )
         redrawn = frozenset(self._integrated_names) - set(self.restricted)
         if ("draws", redrawn) not in graph.memo:

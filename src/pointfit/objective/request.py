@@ -41,10 +41,10 @@ class Request:
         _all_known("flat", listed, [*graph.unknowns, *graph.potential_sources], "free variable")
         _all_known("integrate", self.integrate or (), graph.unknowns, "free variable")
         _all_known("potentials", self.potentials, graph.potential_sources, "Potential")
-        for name, role in self.potentials.items():
-            if role not in ("likelihood", "prior"):
+        for name, declared in self.potentials.items():
+            if declared not in ("likelihood", "prior"):
                 raise ModelError(
-                    f'`potentials` must call `{name}` "likelihood" or "prior", not {role!r}.'
+                    f'`potentials` must call `{name}` "likelihood" or "prior", not {declared!r}.'
                 )
         roles = {name: self.role(graph, name) for name in graph.potential_sources}
         if not graph.observed and "likelihood" not in roles.values():

@@ -243,7 +243,7 @@ class RowTerm(Term):
     def _along(
         self, keys: tuple[Key, ...], table: Array, matrices: list[Matrix], basis: Array
     ) -> list[Array]:
-        """Turn the designs before multiplying them, which halves the digits lost to collinearity."""
+        """Turn the designs before multiplying, which halves the digits lost to collinearity."""
         shape = (table.shape[-1], basis.shape[1])
         turned = [np.broadcast_to(c.T, shape) for c in self.channels(basis.T, matrices)]
         gradient = sum((table[1 + k] @ own for k, own in enumerate(turned)), np.zeros(shape[1]))

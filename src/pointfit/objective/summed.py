@@ -41,7 +41,8 @@ class Summed(Objective):
         ]
         if tied:
             raise ModelError(
-                f"The prior of {listing(tied)} depends on a discrete unknown, which cannot be summed out. Use pm.Mixture."
+                f"The prior of {listing(tied)} depends on a discrete unknown, which cannot be "
+                "summed out. Use pm.Mixture."
             )
         self._shapes = [parameters.axes[name].shape for name in names]
         self._supports = [_support(problem, name) for name in names]
@@ -78,8 +79,8 @@ class Summed(Objective):
 
     def _entangled(self) -> ModelError:
         return ModelError(
-            f"{listing(self.names)} cannot be summed out: there are over {_MOST_STATES:,} joint states, "
-            "and they do not split so that each row depends on one element."
+            f"{listing(self.names)} cannot be summed out: there are over {_MOST_STATES:,} joint "
+            "states, and they do not split so that each row depends on one element."
         )
 
     def _is_inside(self, part: Part) -> bool:
