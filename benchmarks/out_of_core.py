@@ -67,7 +67,7 @@ def with_pointfit():
     return fit
 
 
-def with_dask_glm(blas_threads=None):
+def with_dask_glm():
     from dask_glm import algorithms
 
     def fit(folder, lengths):
@@ -76,7 +76,8 @@ def with_dask_glm(blas_threads=None):
         X, y = both[:, :-1], both[:, -1]
         # Newton is its solver with the fewest passes. The error after its last step is about the
         # square of that step, so a loose tolerance is accurate enough and spares it a pass.
-        with threadpool_limits(blas_threads, "blas"):
+        # BLAS threads would only contend with Dask's.
+        with threadpool_limits(1, "blas"):
             return algorithms.newton(X, y, normalize=False, tol=1e-5)
 
     return fit
@@ -84,13 +85,15 @@ def with_dask_glm(blas_threads=None):
 
 PROGRAMS = {
     "pointfit": with_pointfit,
-    "dask-glm, Newton": with_dask_glm,
-    "dask-glm, Newton, one BLAS thread a task": lambda: with_dask_glm(1),
+    "dask-glm, Newton, one BLAS thread a task": with_dask_glm,
 }
 
 
 def measure(name, folder, lengths):
     fit, process, peak, done = PROGRAMS[name](), psutil.Process(), 0, threading.Event()
+
+    # Dask imports its Parquet reader on first use, and imports are not timed.
+    dd.read_parquet(folder).head()
 
     def watch():
         nonlocal peak

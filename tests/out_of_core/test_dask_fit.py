@@ -15,7 +15,6 @@ from dask_cases import ROWS, arrays, assert_same_fit, both
 from scipy import sparse
 
 import pointfit as pf
-from pointfit.objective.partitioned import survey
 
 UNEVEN = (0, 1, 1200, 0, 2, 1797, 0)
 FAMILIES = [
@@ -186,22 +185,6 @@ def test_sums_do_not_depend_on_the_scheduler():
         serial = pf.fit(model, data=arrays(data, 150))
     assert serial.estimate.identical(threaded.estimate)
     assert serial.loglik == threaded.loglik
-
-
-@pytest.mark.parametrize("prior", [pm.Flat, pm.Normal])
-def test_at_most_six_passes(prior, monkeypatch):
-    monkeypatch.setattr(survey, "SAMPLE_ROWS", 30_000)
-    model, data = cases.logistic(200_000, prior)
-    reads = []
-
-    def read(block):
-        reads.append(len(block))
-        return block
-
-    lazy = arrays(data, 25_000)
-    lazy["X"] = lazy["X"].map_blocks(read, meta=data["X"][:0])
-    assert_same_fit(*both(model, data, lazy))
-    assert sum(reads) <= 6 * 200_000
 
 
 def test_the_model_is_not_changed():

@@ -7,7 +7,11 @@ from typing import Any
 import pymc as pm
 
 from pointfit.errors import ModelError
+from pointfit.estimation.preparation import prepare
 from pointfit.graph.binding import bind
+from pointfit.numerics.curvature import curvature_at
+from pointfit.numerics.newton import ascend, is_quadratic
+from pointfit.numerics.types import Array
 from pointfit.objective.problem import Problem, reading_data
 from pointfit.objective.request import Request
 
@@ -18,16 +22,36 @@ def _is_on_dask(values: Any) -> bool:
     return dask is not None and dask.is_dask_collection(values)
 
 
+def _near_maximum(problem: Problem) -> Array | None:
+    """One exact step from the sample's maximum, if that is regular and there can be no other."""
+    sample = problem.objective.rehearsal()
+    if sample is None or not sample.is_concave:
+        return None
+    face, z = prepare(problem, {})
+    summit = ascend(rough := face.on(sample), z, iterations=30)
+    if not (summit.converged and is_quadratic(rough, summit)):
+        return None
+    here = curvature_at(face, summit.z)
+    return face.lift(summit.z + here.newton) if here is not None and here.plain else None
+
+
 def pose(
-    model: pm.Model | None, request: Request, data: Mapping[str, Any], transformed: bool = True
+    model: pm.Model | None,
+    request: Request,
+    data: Mapping[str, Any],
+    transformed: bool = True,
+    for_search: bool = True,
 ) -> Problem:
+    """`for_search` lets the first pass over Dask data take a step towards the maximum."""
     if model is not None and not isinstance(model, pm.Model):
         raise ModelError(f"A pymc.Model is needed, not a {type(model).__name__}.")
     model = pm.modelcontext(model)
     if any(map(_is_on_dask, data.values())):
         from pointfit.objective.partitioned.problem import pose_partitioned
 
-        return pose_partitioned(model, request, data, transformed)
+        return pose_partitioned(
+            model, request, data, transformed, _near_maximum if for_search else None
+        )
     with reading_data():
         binding = bind(model, data, transformed)
     return Problem(binding, request)

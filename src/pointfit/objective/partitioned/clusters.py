@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pointfit.errors import ModelError
-from pointfit.graph.binding import first_rows
+from pointfit.graph.binding import check_labels, cluster_ways
 from pointfit.numerics.types import Array
 from pointfit.objective.partitioned.dataset import Dataset, Partition
 
@@ -17,15 +17,9 @@ type _Sums = tuple[Array, Array, float, list[pd.DataFrame]]
 
 
 def cluster_columns(cluster: Any) -> dict[str, Any]:
-    """Each way of clustering as a column, with nothing computed."""
     if cluster is None:
         return {}
-    if getattr(cluster, "ndim", 0) == 2 and hasattr(cluster, "columns"):
-        cluster = [cluster[name] for name in cluster.columns]
-    elif getattr(cluster, "ndim", 0) == 2:
-        cluster = [cluster[:, j] for j in range(cluster.shape[1])]
-    elif not (isinstance(cluster, list | tuple) and len(cluster) and np.ndim(cluster[0])):
-        cluster = [cluster]
+    cluster = cluster_ways(cluster)
     if len(cluster) > 2 or any(np.ndim(way) != 1 for way in cluster):
         raise ModelError("`cluster` needs a label for each row, or two such columns.")
     ways = [pd.Series(way) if isinstance(way, list | tuple) else way for way in cluster]
@@ -35,8 +29,7 @@ def cluster_columns(cluster: Any) -> dict[str, Any]:
 def labels_in(partition: Partition) -> list[Array]:
     ways = [np.asarray(partition.chunks[name]) for name in _WAYS if name in partition.chunks]
     for way in ways:
-        if (missing := pd.isna(way)).any():
-            raise ModelError(f"`cluster` has missing labels in {first_rows(missing)}.")
+        check_labels(way)
     return ways
 
 

@@ -22,7 +22,7 @@ class Probe:
     """A few rows, taken whole and in pieces. For a sum over rows, the two must agree."""
 
     def __init__(self, recipe: Recipe, survey: Survey) -> None:
-        sample = survey.sample()
+        sample = survey.sample
         spaced = np.linspace(0, len(sample.numbers) - 1, _PROBED).astype(int)
         extreme = np.flatnonzero(np.isin(sample.numbers, survey.extremes.numbers))
         chosen = np.resize(np.union1d(spaced, extreme), _PROBED + len(extreme))

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from pointfit.errors import ModelError
 from pointfit.numerics.types import Array, Derivatives
@@ -14,9 +15,10 @@ from pointfit.objective.joint import Joint, embedded, restrict
 from pointfit.objective.partitioned.clusters import score_sums
 from pointfit.objective.partitioned.dataset import Partition
 from pointfit.objective.partitioned.independence import Probe
+from pointfit.objective.partitioned.lookahead import Lookahead
 from pointfit.objective.partitioned.recipe import WEIGHTS
 from pointfit.objective.partitioned.resampling import Resample, Resampler
-from pointfit.objective.partitioned.sums import Sums
+from pointfit.objective.partitioned.sums import THINNING, Sums
 from pointfit.objective.term import add_up
 
 _MOST_GATHERED = 2**24  # rows for which one number each may be brought into memory
@@ -42,9 +44,13 @@ def _end_to_end(parts: list[dict[str, Array]]) -> dict[str, Array]:
 
 
 class Partitioned(Objective):
-    """`sample` is the same density over the rows in memory; `parts` are its parts."""
+    """`sample` is the same density over the rows in memory; `parts` are its parts.
 
-    def __init__(self, sums: Sums, sample: Joint, probe: Probe) -> None:
+    `start` is a point at which the first pass has taken the derivatives.
+    """
+
+    def __init__(self, sums: Sums, sample: Joint, probe: Probe, start: Array | None = None) -> None:
+        self._start, self._ahead = start, Lookahead(sums)
         self.sums, self.sample, self.probe = sums, sample, probe
         self.parts, self.row_weights, self.constant = (
             sample.parts,
@@ -76,9 +82,14 @@ class Partitioned(Objective):
             return Derivatives(-np.inf)  # what the sample rules out needs no pass
         basis = embedded(basis, free, self.size)
         priors = [part.term.evaluate(x, order, None, basis) for part in self._priors]
-        total = add_up([self.sums.at(x, order, basis), *priors])
+        is_ordinary = basis is None and x.ndim == 1 and not self.sums.resamples
+        rows = self._ahead.at(x, order, free) if is_ordinary else self.sums.at(x, order, basis)
+        total = add_up([rows, *priors])
         total = total._replace(value=total.value + self.constant)
-        return total if basis is not None else restrict(total, free)
+        total = total if basis is not None else restrict(total, free)
+        if is_ordinary and order == 2:
+            self._ahead.note(total, free)
+        return total
 
     def value(self, x: Array) -> float:
         priors = sum(part.term.evaluate(x, 0).value for part in self._priors)
@@ -123,6 +134,15 @@ class Partitioned(Objective):
     def rehearsal(self) -> Joint:
         return self.sample
 
+    def head_start(self, x: Array) -> Array:
+        """The sample from all the partitions vets a start that came from a few of them."""
+        if self._start is None:
+            return x
+        # Two samples' maxima differ by half a chi-squared, times the weight that their rows carry.
+        carried = self.sums.dataset.survey.weight * (1 / self.sample.units + THINNING / self.units)
+        chance = carried * special.chdtri(self.size, 1e-4) / 2
+        return self._start if self.sample.value(x) - self.sample.value(self._start) < chance else x
+
     def corners(self, x: Array) -> list[Corner]:
         """The sample's walls serve: a maximum on them that all rows allow is the true one."""
         found = self.sample.corners(x)
@@ -139,4 +159,5 @@ class Partitioned(Objective):
             self.probe.check_rows([x])
         if replaced := self.sample.audit(x):
             self.sums.distrust()
+            self._ahead = Lookahead(self.sums)
         return replaced

@@ -1,7 +1,7 @@
 """A problem whose rows are on Dask. Its binding holds a sample, which must never pass for them."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,16 +17,21 @@ from pointfit.graph.structure import ModelGraph, read_model
 from pointfit.numerics.types import Array
 from pointfit.objective.assembly import Assembly, assemble_joint
 from pointfit.objective.base import Objective
+from pointfit.objective.face import on_pass
 from pointfit.objective.partitioned.dataset import Dataset
 from pointfit.objective.partitioned.independence import Probe
 from pointfit.objective.partitioned.objective import Partitioned, refusal
 from pointfit.objective.partitioned.recipe import WEIGHTS, Recipe
-from pointfit.objective.partitioned.sums import Sums
+from pointfit.objective.partitioned.sums import THINNING, HeadStart, Sums
 from pointfit.objective.partitioned.survey import take_survey
 from pointfit.objective.partitioned.table import Table, numbered
 from pointfit.objective.problem import Problem, reading_data
 from pointfit.objective.request import Request
 from pointfit.objective.term import Term
+
+_FEWEST = 24  # partitions; with fewer, a head start would read too much to pay
+
+type Locate = Callable[[Problem], Array | None]
 
 
 def _check(request: Request, graph: ModelGraph) -> None:
@@ -58,8 +63,29 @@ def _row_names(graph: ModelGraph, data: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(filter(has_rows, data))
 
 
+def _head_start(table: Table, recipe: Recipe, request: Request, locate: Locate) -> HeadStart | None:
+    """The maximum of a few partitions, so that the first pass can be a Newton step as well."""
+    if table.partitions < _FEWEST:
+        return None
+    few = table.thinned(min(THINNING, table.partitions // 2))
+    token = on_pass.set(lambda: None)
+    try:
+        survey = take_survey(few, recipe, fraction=1 / 4)
+        problem = PartitionedProblem(Dataset(few, recipe, survey), request)
+        x = locate(problem)
+    except ModelError:
+        return None  # only all the rows can say what is wrong, and where
+    finally:
+        on_pass.reset(token)
+    return None if x is None else HeadStart(problem.recipe, x)
+
+
 def pose_partitioned(
-    model: pm.Model, request: Request, data: Mapping[str, Any], transformed: bool
+    model: pm.Model,
+    request: Request,
+    data: Mapping[str, Any],
+    transformed: bool,
+    locate: Locate | None,
 ) -> "PartitionedProblem":
     graph = read_model(model, transformed)
     _check(request, graph)
@@ -69,18 +95,20 @@ def pose_partitioned(
         columns = {name: data[name] for name in names}
         table = Table(columns if request.weights is None else columns | {WEIGHTS: request.weights})
     recipe = Recipe(shared, names)
-    return PartitionedProblem(Dataset(table, recipe, take_survey(table, recipe)), request)
+    ahead = _head_start(table, recipe, request, locate) if locate else None
+    dataset = Dataset(table, recipe, take_survey(table, recipe, ahead))
+    return PartitionedProblem(dataset, request, ahead.x if ahead else None)
 
 
 class PartitionedProblem(Problem):
     is_partitioned = True
 
-    def __init__(self, dataset: Dataset, request: Request) -> None:
+    def __init__(self, dataset: Dataset, request: Request, start: Array | None = None) -> None:
         self._dataset, survey = dataset, dataset.survey
         recipe = replace(dataset.recipe, request=replace(request, weights=None))
         self._probe = Probe(recipe, survey)
         self._probe.check_model()
-        self._sample = survey.sample()
+        self._sample = survey.sample
         super().__init__(recipe.bind(self._sample.rows.arrays), request)
         if held := self._held_discrete():
             recipe = replace(recipe, binding=recipe.binding.with_inputs(held))
@@ -89,9 +117,13 @@ class PartitionedProblem(Problem):
         self._unlist_rows()
 
         self._at_hand = sample = self.assembly.joint
-        recipe = replace(recipe, parameters=self.parameters)
+        self.recipe = recipe = replace(recipe, parameters=self.parameters)
         sums = Sums(replace(dataset, recipe=recipe), sample.work * survey.length / sample.units)
-        whole = Partitioned(sums, sample, self._probe)
+        if start is None or survey.sums is None or len(start) != sample.size:
+            start = None
+        else:
+            sums.remember(start, survey.sums)
+        whole = Partitioned(sums, sample, self._probe, start if sample.is_concave else None)
         per_row = np.round(self.assembly.nobs / self._sample.rows.counts.sum())
         self.assembly = replace(self.assembly, joint=whole, nobs=float(per_row * survey.weight))  # type: ignore[arg-type]
         self.objective = self.unintegrated = whole
@@ -116,10 +148,8 @@ class PartitionedProblem(Problem):
         with numbered(self._sample.numbers):
             yield self._at_hand
 
-    @property
-    def digest(self) -> str:
-        responses = f":{self._dataset.survey.responses:.11g}" if self.graph.observed else ""
-        return f"{self.nobs:.10g}{responses}"
+    def _response_sum(self) -> float:
+        return self._dataset.survey.responses
 
     def with_request(self, **changes: Any) -> "PartitionedProblem":
         request = replace(self.request, **changes)

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from pointfit.graph.binding import first_rows
 from pointfit.numerics.types import Array, Derivatives, dense
 from pointfit.objective.joint import Joint
 from pointfit.objective.partitioned.dataset import Dataset, Partition
+from pointfit.objective.partitioned.recipe import Recipe, Rows
 from pointfit.objective.partitioned.resampling import Clusterwise, Resample, Rowwise
 from pointfit.objective.term import add_up
 
+THINNING = 20  # a head start comes from one partition in this many
 _REMEMBERED = 4
 _CHEAP_HESSIAN = 5000  # operations for each row; reading the row takes about as long
 
@@ -30,24 +33,55 @@ class _Evaluation:
     seeds: list[int]
 
     def __call__(self, partition: Partition) -> Derivatives:
+        how = self.order, self.basis, self.audit
         with partition.recipe.likelihood(partition.rows) as joint:
             if self.scheme is None:
-                found = self._at(joint, self.x)
-                if not np.isfinite(found.value):
-                    _reject_impossible(joint)
-                return found
+                return _checked(joint, self.x, *how)
             weights = self.scheme.weights(partition, self.seeds)
             pairs = zip(weights, np.atleast_2d(self.x), strict=True)
-            each = [self._at(joint.reweighted(own), x) for own, x in pairs]
+            each = [_at(joint.reweighted(own), x, *how) for own, x in pairs]
         if self.x.ndim == 1:
             return each[0]
         columns = list(zip(*each, strict=True))[: self.order + 1]
         return Derivatives(*(np.array(list(map(dense, column))) for column in columns))
 
-    def _at(self, joint: Joint, x: Array) -> Derivatives:
-        if self.audit and self.order:
-            joint.audit(x)
-        return joint.evaluate(x, self.order, np.arange(joint.size), self.basis)
+
+@dataclass(frozen=True)
+class HeadStart:
+    """A point near the maximum, whose derivatives the first pass takes along with its survey."""
+
+    recipe: Recipe
+    x: Array
+
+    def __call__(self, rows: Rows) -> Derivatives | None:
+        try:
+            with self.recipe.likelihood(rows) as joint:
+                found = joint.evaluate(self.x, 2, np.arange(joint.size))
+        except ModelError:
+            return None  # the checks that follow the survey explain it better
+        return found if np.isfinite(found.value) else None
+
+
+def _pair(x: Array, nearby: Array, audit: bool, partition: Partition) -> list[Derivatives]:
+    with partition.recipe.likelihood(partition.rows) as joint:
+        return [_checked(joint, x, 2, None, audit), _at(joint, nearby, 1, None, audit)]
+
+
+def _add_pairs(pairs: list[list[Derivatives]]) -> list[Derivatives]:
+    return [add_up(list(own)) for own in zip(*pairs, strict=True)]
+
+
+def _at(joint: Joint, x: Array, order: int, basis: Array | None, audit: bool) -> Derivatives:
+    if audit and order:
+        joint.audit(x)
+    return joint.evaluate(x, order, np.arange(joint.size), basis)
+
+
+def _checked(joint: Joint, x: Array, order: int, basis: Array | None, audit: bool) -> Derivatives:
+    found = _at(joint, x, order, basis, audit)
+    if not np.isfinite(found.value):
+        _reject_impossible(joint)
+    return found
 
 
 def _reject_impossible(joint: Joint) -> None:
@@ -87,14 +121,27 @@ class Sums:
         if x.ndim > 1 or (order and basis is not None):
             return self._read(x, order, basis)
         key = x.tobytes()
-        if key not in self._known or self._known[key][order] is None:
+        if not self.knows(x, order):
             # A value is often a trial of a point whose Hessian is wanted next.
             cheap = self.work < _CHEAP_HESSIAN * self.dataset.survey.length
             self._known[key] = self._read(x, 2 if cheap and not order else order, None)
-        self._known.move_to_end(key)
+        self.remember(x, found := self._known[key])
+        return Derivatives(*found[: order + 1])
+
+    def knows(self, x: Array, order: int) -> bool:
+        return self._known.get(x.tobytes(), Derivatives(None))[order] is not None
+
+    def remember(self, x: Array, found: Derivatives) -> None:
+        self._known[x.tobytes()] = found
+        self._known.move_to_end(x.tobytes())
         if len(self._known) > _REMEMBERED:
             self._known.popitem(last=False)
-        return Derivatives(*self._known[key][: order + 1])
+
+    def read_pair(self, x: Array, nearby: Array) -> Derivatives:
+        """In one pass, learn the Hessian at `x` and return the gradient `nearby`."""
+        here, there = self.dataset.reduce(partial(_pair, x, nearby, self.audit), _add_pairs)
+        self.remember(x, here)
+        return there
 
     def value(self, x: Array) -> float:
         """With no pass, if `x` is within Newton's last, tiny step of a known point."""

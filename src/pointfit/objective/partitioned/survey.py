@@ -1,23 +1,28 @@
 """The first pass: checks every row, takes totals, and draws a sample across the partitions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from pointfit.errors import ModelError
-from pointfit.graph.binding import first_rows, order_free_sum
+from pointfit.graph.binding import order_free_sum
 from pointfit.graph.covariates import reject_unusable
-from pointfit.numerics.types import Array
+from pointfit.numerics.types import Array, Derivatives
+from pointfit.objective.assembly import NO_WEIGHT, check_weights
 from pointfit.objective.partitioned.alignment import Chunks, stacked
 from pointfit.objective.partitioned.recipe import Recipe, Rows
 from pointfit.objective.partitioned.table import Table
+from pointfit.objective.term import add_up
 
 SAMPLE_ROWS = 250_000
 _SAMPLE_VALUES = 2**22
 _WORD = 2**64
+
+type Errand = Callable[[Rows], Derivatives | None]  # a sum to take while the rows are at hand
 
 
 @dataclass(frozen=True)
@@ -41,12 +46,13 @@ class Picked:
         """The rows with each column's lowest and highest values."""
         if not len(self.numbers):
             return self
-        columns = [
+        tables = [
             np.asarray(array.sum(1)) if sparse.issparse(array) else array.reshape(len(array), -1)
             for array in self.rows.arrays.values()
         ]
-        ends = [find(own, axis=0) for own in columns for find in (np.argmin, np.argmax)]
-        return self.take(np.unique(np.concatenate(ends)))
+        # NumPy would copy a whole table for each search; one column's copy stays in the cache.
+        columns = (np.array(column) for table in tables for column in table.T)
+        return self.take(np.unique([(own.argmin(), own.argmax()) for own in columns]))
 
 
 @dataclass(frozen=True)
@@ -60,11 +66,13 @@ class Survey:
     fingerprint: int
     drawn: Picked
     extremes: Picked
+    sums: Derivatives | None  # of the errand, if it succeeded in every partition
 
     @property
     def weight(self) -> float:
         return sum(self.totals.values())
 
+    @cached_property
     def sample(self) -> Picked:
         """With the extremes, it has the signs, rare indicators and supports of the whole."""
         both = Picked.joined([self.drawn, self.extremes], (0, 0))
@@ -91,24 +99,23 @@ def combined(fingerprints: list[int]) -> int:
 def _check_weights(weights: Array) -> None:
     if weights.ndim != 1:
         raise ModelError(f"`weights` needs one number for each row, but has shape {weights.shape}.")
-    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
-        raise ModelError(
-            f"`weights` must be finite and not negative, but are not in {first_rows(bad)}."
-        )
+    check_weights(weights)
 
 
-def _draw(live: Picked, partitions: int, index: int) -> Picked:
+def _draw(live: Picked, shares: int, index: int) -> Picked:
     """An equal share from each partition, since their lengths are not yet known."""
     length = len(live.numbers)
     width = max(sum(array.size for array in live.rows.arrays.values()) // max(length, 1), 1)
     wanted = min(SAMPLE_ROWS, max(_SAMPLE_VALUES // width, 20 * width))
-    count = min(-(-wanted // partitions), length)
+    count = min(-(-wanted // shares), length)
     drawn = live.take(np.sort(np.random.default_rng(index).choice(length, count, replace=False)))
     weights = drawn.rows.counts * length / max(count, 1)
     return Picked(replace(drawn.rows, weights=weights), drawn.numbers)
 
 
-def _survey(recipe: Recipe, partitions: int, chunks: Chunks, index: int) -> Survey:
+def _survey(
+    recipe: Recipe, errand: Errand | None, shares: int, chunks: Chunks, index: int
+) -> Survey:
     rows = recipe.read(chunks)
     binding, counts = recipe.bind(rows.arrays), rows.counts
     reject_unusable(binding)
@@ -122,13 +129,15 @@ def _survey(recipe: Recipe, partitions: int, chunks: Chunks, index: int) -> Surv
         rows.weights is None or not (counts % 1).any(),
         sum(order_free_sum(values, rows.weights) for values in by_row),
         fingerprint(rows),
-        _draw(live, partitions, index),
+        _draw(live, shares, index),
         live.extremes(),
+        errand(rows) if errand else None,
     )
 
 
 def _merged(parts: list[Survey]) -> Survey:
     offsets = np.cumsum([0, *(part.length for part in parts)])
+    sums = [part.sums for part in parts if part.sums is not None]
     return Survey(
         int(offsets[-1]),
         {index: total for part in parts for index, total in part.totals.items()},
@@ -137,13 +146,18 @@ def _merged(parts: list[Survey]) -> Survey:
         combined([part.fingerprint for part in parts]),
         Picked.joined([part.drawn for part in parts], offsets),
         Picked.joined([part.extremes for part in parts], offsets).extremes(),
+        add_up(sums) if len(sums) == len(parts) else None,
     )
 
 
-def take_survey(table: Table, recipe: Recipe) -> Survey:
-    found = table.reduce(partial(_survey, recipe, table.partitions), _merged)
+def take_survey(
+    table: Table, recipe: Recipe, errand: Errand | None = None, fraction: float = 1.0
+) -> Survey:
+    """`fraction` asks for a smaller sample than usual."""
+    shares = round(table.partitions / fraction)
+    found = table.reduce(partial(_survey, recipe, errand, shares), _merged)
     if found is None:
         raise ModelError("The Dask data have no rows, so there are no observations to fit.")
     if not found.weight:
-        raise ModelError("`weights` are all zero, so there are no data to fit.")
+        raise ModelError(NO_WEIGHT)
     return found

@@ -1,5 +1,6 @@
 """One pass over the rows: a job for each partition, and results merged in a fixed order."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from pointfit.errors import ModelError
 from pointfit.graph.binding import row_numbers
 from pointfit.numerics.types import Array
 from pointfit.objective.face import on_pass
-from pointfit.objective.partitioned.alignment import Chunks, may_pair, recut, sources_of
+from pointfit.objective.partitioned.alignment import Chunks, Source, may_pair, recut, sources_of
 from pointfit.objective.threads import one_blas_thread
 
 _FAN_IN = 16
@@ -79,6 +80,15 @@ class Table:
     @property
     def partitions(self) -> int:
         return len(self._sources[0].parts)
+
+    def thinned(self, every: int) -> "Table":
+        """One partition from the middle of each run of `every`."""
+        chosen, table = slice(every // 2, None, every), copy.copy(self)
+        table._sources = [
+            Source(own.names, own.parts[chosen], own.lengths and own.lengths[chosen])
+            for own in self._sources
+        ]
+        return table
 
     def _task(self, job: Any, index: int, first: int = 0) -> Any:
         parts = [source.parts[index] for source in self._sources]

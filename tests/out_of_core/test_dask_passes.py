@@ -1,0 +1,107 @@
+"""The shortcuts that spare passes spare them, and change no answer."""
+
+import dask.dataframe as dd
+import dask_cases as cases
+import numpy as np
+import pymc as pm
+import pytest
+from dask_cases import ROWS, arrays, assert_same_fit, both
+
+import pointfit as pf
+from pointfit.objective.partitioned import lookahead, survey
+
+MANY = ROWS // 25  # rows in a partition; the head start then reads partitions 6 and 18
+
+
+def passes(model, data, partitions, **options):
+    reads, rows = [], len(data["y"])
+
+    def read(block):
+        reads.append(len(block))
+        return block
+
+    lazy = arrays(data, rows // partitions)
+    lazy["X"] = lazy["X"].map_blocks(read, meta=data["X"][:0])
+    assert_same_fit(*both(model, data, lazy, **options))
+    return sum(reads) / rows
+
+
+@pytest.mark.parametrize("prior", [pm.Flat, pm.Normal])
+def test_four_passes_without_a_head_start(prior, monkeypatch):
+    monkeypatch.setattr(survey, "SAMPLE_ROWS", 30_000)
+    assert passes(*cases.logistic(200_000, prior), 8) <= 4
+
+
+@pytest.mark.parametrize("options", [{}, {"fixed": {"beta[b]": -0.3}}], ids=str)
+@pytest.mark.parametrize("prior", [pm.Flat, pm.Normal])
+def test_three_passes_with_a_head_start(prior, options, monkeypatch):
+    monkeypatch.setattr(survey, "SAMPLE_ROWS", 30_000)
+    model, data = cases.logistic(400_000, prior)
+    order = np.random.default_rng(0).permutation(400_000)
+    assert passes(model, {name: v[order] for name, v in data.items()}, 40, **options) <= 3.1
+
+
+@pytest.mark.parametrize("family", [cases.penalised, cases.linear, cases.grouped])
+def test_many_sorted_partitions(family):
+    model, data = family()
+    assert_same_fit(*both(model, data, arrays(data, MANY)))
+
+
+def test_files_sorted_by_the_response():
+    model, data = cases.logistic()
+    order = np.argsort(data["y"], kind="stable")
+    assert passes(model, {name: v[order] for name, v in data.items()}, 25) < 7
+
+
+def test_a_head_start_from_unusual_partitions():
+    model, data = cases.logistic()
+    data["X"][np.isin(np.arange(ROWS) // MANY, [6, 18])] *= 1e-3
+    assert passes(model, data, 25) < 7
+
+
+@pytest.mark.parametrize(("last", "status"), [(0, "regular"), (1, "infinite")])
+def test_a_rare_level_that_the_head_start_sees_separated(last, status):
+    model, data = cases.logistic()
+    rows = [6 * MANY, 6 * MANY + 1, 18 * MANY, 2000]
+    data["X"][:, 2] = 0
+    data["X"][rows, 2], data["y"][rows] = 1, [1, 1, 1, last]
+    found, expected = both(model, data, arrays(data, MANY))
+    assert found.status == expected.status == status
+    assert found.loglik == pytest.approx(expected.loglik, abs=1e-6)
+
+
+@pytest.mark.parametrize("row", [18 * MANY + 5, 2990])
+@pytest.mark.parametrize(
+    ("name", "value", "message"), [("X", np.nan, "NaN"), ("y", 2, "density")], ids=["X", "y"]
+)
+def test_bad_rows_keep_their_numbers(name, value, message, row):
+    model, data = cases.logistic()
+    data[name][row] = value
+    with pytest.raises(pf.ModelError, match=f"{message} in row {row}"):
+        pf.fit(model, data=arrays(data, MANY))
+
+
+def test_weights_and_empty_partitions_with_a_head_start():
+    model, data = cases.logistic()
+    weights = np.random.default_rng(0).integers(0, 4, ROWS)
+    frame = dd.from_pandas(cases.table(data, w=weights, part=np.arange(ROWS) // MANY), 25)
+    frame, kept = frame[frame.part != 6], np.arange(ROWS) // MANY != 6
+    found = pf.fit(model, data=cases.columns(frame), weights=frame.w)
+    data = {name: values[kept] for name, values in data.items()}
+    assert_same_fit(found, pf.fit(model, data=data, weights=weights[kept]))
+
+
+def test_a_probe_taken_ahead_is_the_gradient_that_a_pass_gives(monkeypatch):
+    answered, at = [], lookahead._Probed.at
+
+    def spy(self, x):
+        answered.append((x, at(self, x), self.hessian))
+        return answered[-1][1]
+
+    monkeypatch.setattr(lookahead._Probed, "at", spy)
+    model, data = cases.logistic()
+    pf.fit(model, data=arrays(data))
+    ((x, found, hessian),) = answered
+    X = np.column_stack([np.ones(ROWS), data["X"]])
+    miss = found.gradient - (data["y"] - 1 / (1 + np.exp(-X @ x))) @ X
+    assert miss @ np.linalg.solve(-hessian, miss) < 1e-14
