@@ -1,4 +1,4 @@
-"""Models whose derivatives PyTensor lacks or gets wrong, checked by differences of SciPy's density."""
+"""Derivatives that PyTensor lacks or gets wrong, checked by differences of SciPy's density."""
 
 import numpy as np
 import pymc as pm

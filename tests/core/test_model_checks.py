@@ -1,5 +1,7 @@
 """What is being maximised, and clear errors for models and data that cannot be fitted."""
 
+import copy
+import pickle
 import signal
 import warnings
 
@@ -266,6 +268,15 @@ def test_the_model_is_left_alone_and_a_short_fit_is_silent(capfd):
     assert (model.str_repr(), list(model.named_vars)) == before
     assert_allclose(model["x"].get_value(), [1, 2, 3])
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_fit_can_be_pickled_and_copied(rng):
+    fit = pf.fit(line(*rng.normal(size=(2, 2000))))
+    again = pickle.loads(pickle.dumps(fit))
+    assert pf.summary(again).equals(pf.summary(fit)) and again.se["mean"].equals(fit.se["mean"])
+    assert pf.covariance(copy.deepcopy(fit)).se["a"] == fit.se["a"]
+    with pytest.raises(pf.ModelError, match="needs the model"):
+        pf.profile(again)
 
 
 def test_a_model_that_grows_is_read_again():

@@ -280,6 +280,24 @@ def test_effects_with_an_estimated_scale(form, flat):
             pf.fit(flat=flat)
 
 
+def test_two_effects_that_share_a_scale(rng):
+    with pm.Model(), pytest.raises(pf.FitError, match=r'integrate=\["u", "v"\]'):
+        both = pm.Normal("u", shape=(5, 1)) + pm.Normal("v", shape=4)
+        pm.Normal("y", pm.HalfFlat("tau") * both, 1, observed=rng.normal(size=(5, 4)))
+        pf.fit()
+
+
+@pytest.mark.parametrize("unit", [1, 1e3, 1e7])
+@pytest.mark.parametrize("noise", ["sigma", "tau"])
+def test_priors_on_coefficients_in_raw_units_are_no_hierarchy(unit, noise, rng):
+    X, y = rng.normal(size=(50, 3)) * unit, rng.normal(size=50)
+    with pm.Model():
+        mean = X @ pm.Normal("beta", 5, 1000, shape=3)
+        pm.Normal("y", mean, observed=y, **{noise: pm.HalfNormal("noise")})
+        fit = pf.fit()
+    assert_allclose(fit.estimate["beta"], np.linalg.lstsq(X, y)[0], rtol=1e-4)
+
+
 def test_a_shared_mean_or_an_empty_integrate_gives_the_joint_mode():
     with pm.Model():
         u = pm.Normal("u", pm.Flat("mu"), 1, shape=3)

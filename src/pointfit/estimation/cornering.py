@@ -77,10 +77,18 @@ def _propose(
     unit = np.where(is_kink, 1.0, max(1.0, np.linalg.norm(gradient)) / length)
     height, slope = height * unit, scale_rows(slope, unit)
     bend = _convex(bend / scale / scale[:, None]) + damping * np.eye(len(z))
+    # Of very many corners, the far ones are taken to stay on their sides. That can only overstate
+    # the gain, so it cannot end the search too early.
+    count = min(len(height), 5000 + int(len(height) ** (2 / 3) * np.sqrt(len(z))))
+    near = np.zeros(len(height), bool)
+    near[np.argpartition(np.abs(height / unit) / length, count - 1)[:count]] = True
+    gradient = gradient + (~near & is_kink & (height < 0)) @ slope
+    height, slope, is_kink = height[near], slope[near], is_kink[near]
     step, rest = maximise_piecewise(gradient, bend, Corners(height, slope, is_kink))
     kinked = np.minimum(height + slope @ step, 0) - np.minimum(height, 0)
     gain = gradient @ step - step @ bend @ step / 2 + kinked @ is_kink
-    return step / scale, float(gain), rest > 1, scale
+    near[near] = rest > 1
+    return step / scale, float(gain), near, scale
 
 
 def has_kinks(face: Face, x: Array) -> bool:

@@ -1,5 +1,7 @@
 """Spots effects with an estimated scale, whose joint mode is plausible and wrong."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from pointfit.errors import FitError, listing
@@ -78,35 +80,42 @@ def _non_centred(
 
     Stretching such effects does to the likelihood what stretching their scale does.
     """
-    parameters, unknowns = problem.parameters, problem.graph.unknowns
-    spans, logarithmic = parameters.spans, np.isfinite(parameters.stride)
-    pairs = [
-        (name, scale)
-        for name in candidates
-        for scale in movable
-        if len(spans[scale]) < len(spans[name]) and not logarithmic[spans[name]].any()
-        if len(spans[scale]) == 1 or unknowns[scale].transform is not None
-    ]
-    if not pairs:
-        return {}
+    spans, unknowns = problem.parameters.spans, problem.graph.unknowns
+    logarithmic = np.isfinite(problem.parameters.stride)
+    vectors = [n for n in candidates if len(spans[n]) > 1 and not logarithmic[spans[n]].any()]
+    found = {}
+    for name in vectors:
+        smaller = [other for other in movable if len(spans[other]) < len(spans[name])]
+        scales = [n for n in smaller if len(spans[n]) == 1 or unknowns[n].transform is not None]
+        # Other effects that share the scale would add to its slope.
+        others = problem.parameters.coordinates(set(vectors) - {name, *scales})
+        probes = list(_probes(problem, x, spans[name], others)) if scales else []
+        for scale in scales:
+            ratios = np.abs([_stretch_ratios(problem, *probe, name, scale) for probe in probes])
+            # 1 for a standard deviation or its log, 2 for a variance or precision.
+            if any((np.abs(ratios / power - 1) < 0.05).all(0).any() for power in (0.5, 1, 2)):
+                found[name] = scale
+    return found
+
+
+def _probes(
+    problem: Problem, x: Array, effects: Array, others: Array
+) -> Iterator[tuple[Array, Array]]:
+    """Random points and the likelihood's gradient there, with effects of very different sizes.
+
+    Large coefficients alone can mimic such effects, since they trade off against the noise.
+    """
     likelihood = problem.assembly.joint.likelihood()
-    likelihood = likelihood.pilot() or likelihood
-    rng, ratios = np.random.default_rng(0), []
-    for _ in range(3):
+    likelihood, rng = likelihood.pilot() or likelihood, np.random.default_rng(0)
+    for shrink in (1.0, 1e-4, 1e-12):
         for size in (0.3, 1e-3, 1e-7):
-            point = x + size * rng.uniform(-1, 1, len(x))
+            noise = size * rng.uniform(-1, 1, len(x))
+            point = x + noise
+            point[effects], point[others] = shrink * noise[effects], 0
             value, gradient, _ = likelihood.evaluate(point, 1, np.arange(len(x)))
             if np.isfinite(value + gradient.sum()):
                 break
-        ratios.append([_stretch_ratios(problem, point, gradient, *pair) for pair in pairs])
-    found = np.array(ratios)
-    steady = np.ptp(found, axis=0) < 0.08 * np.abs(found).min(0)
-    usual = np.isclose(np.abs(found[0])[..., None], [0.5, 1, 2], rtol=0.05).any(-1)
-    return {
-        name: scale
-        for (name, scale), hit in zip(pairs, (steady & usual).any(1), strict=True)
-        if hit
-    }
+        yield point, gradient
 
 
 def _stretch_ratios(

@@ -114,6 +114,16 @@ class Fit:
         self.state.problem.binding.verify()
         return self.state
 
+    def __deepcopy__(self, memo: object) -> "Fit":
+        return self
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickled fit keeps its numbers but not its model, like one loaded without it."""
+        return vars(self) | {"state": None}
+
+    def __copy__(self) -> "Fit":
+        return self
+
     def __repr__(self) -> str:
         return as_text(self)
 

@@ -82,6 +82,7 @@ def _finish_on_all_rows(face: Face, origins: list[Array], pilot: Scouts) -> Scou
     for x in origins:
         if (larger := face.objective.rehearsal()) is not None:
             x = _approach(face, larger, x[face.free], x)
+        x = face.objective.head_start(x)
         scouts.add(certify(face, scan_jumps(face, x[face.free], nearby=True), anchor))
     if not scouts.maxima:
         scouts.add(found := certify(face, anchor[face.free], anchor))

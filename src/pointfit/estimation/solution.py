@@ -79,6 +79,7 @@ class Solution:
         return self.read(term).estimate
 
     def read(self, term: Term, spread: Spread | None = None) -> Reading:
+        term.audit(self.x)
         length = max(_BLOCK // min(len(self.x) + 1, 300), 1)
         if term.count <= length or not term.takes_cheaply:
             return self._read(term, spread or self.spread)

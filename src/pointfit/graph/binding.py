@@ -73,6 +73,21 @@ def first_rows(bad: Array) -> str:
     return f"row{'s' * (len(rows) > 1)} {listing(rows, 5)}"
 
 
+def cluster_ways(cluster: Any) -> list[Any]:
+    """Each way of clustering as a column, with nothing computed."""
+    if getattr(cluster, "ndim", 0) == 2 and hasattr(cluster, "columns"):
+        return [column for _, column in cluster.items()]
+    if getattr(cluster, "ndim", 0) == 2:
+        return [cluster[:, j] for j in range(cluster.shape[1])]
+    several = isinstance(cluster, list | tuple) and len(cluster) and np.ndim(cluster[0])
+    return list(cluster) if several else [cluster]
+
+
+def check_labels(way: Any) -> None:
+    if (missing := np.asarray(pd.isna(way))).any():
+        raise ModelError(f"`cluster` has missing labels in {first_rows(missing)}.")
+
+
 def whole_numbers(values: Array, name: str) -> Array:
     if values.dtype.kind != "f":
         return values

@@ -106,7 +106,7 @@ def likelihood(
         fixed=by_name(fixed), integrate=(), potentials=by_name(potentials), weights=weights
     )
     with quietly():
-        problem = pose(model, request, by_name(data), transformed=False)
+        problem = pose(model, request, by_name(data), transformed=False, for_search=False)
     if undeclared := problem.undeclared:
         raise ModelError(
             f"Say whether `{undeclared[0]}` is likelihood or prior, with "

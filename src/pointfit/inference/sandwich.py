@@ -8,7 +8,7 @@ from scipy import stats
 
 from pointfit.errors import ModelError
 from pointfit.estimation.solution import Solution
-from pointfit.graph.binding import first_rows
+from pointfit.graph.binding import check_labels, cluster_ways
 from pointfit.numerics.types import Array, summing_matrix
 
 _INSTEAD = 'Use the observed information, pf.profile or a bootstrap with kind="parametric".'
@@ -41,20 +41,14 @@ def require_units(solution: Solution, count: float, needed: int, what: str = "ro
 def cluster_codes(solution: Solution, cluster: Any) -> list[Array]:
     """For each way of clustering, the cluster of each unit, numbered from zero."""
     rows = solution.problem.rows
-    if isinstance(cluster, pd.DataFrame):
-        cluster = [column for _, column in cluster.items()]
-    elif isinstance(cluster, np.ndarray) and cluster.ndim == 2:
-        cluster = list(cluster.T)
-    elif not (isinstance(cluster, list | tuple) and len(cluster) and np.ndim(cluster[0])):
-        cluster = [cluster]
+    cluster = cluster_ways(cluster)
     if len(cluster) > 2 or any(np.shape(way) != (rows,) for way in cluster):
         raise ModelError(
             f"`cluster` needs a label for each of the {rows} rows, or two such columns."
         )
+    for way in cluster:
+        check_labels(pd.Series(way))
     ways = [pd.factorize(pd.Series(way))[0] for way in cluster]
-    for way in ways:
-        if (way < 0).any():
-            raise ModelError(f"`cluster` has missing labels in {first_rows(way < 0)}.")
     return [pd.factorize(solution.face.objective.unit_labels(way))[0] for way in ways]
 
 

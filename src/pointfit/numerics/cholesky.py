@@ -7,11 +7,13 @@ import numba
 import numpy as np
 import qdldl
 from scipy import linalg, sparse
+from scipy.sparse.csgraph import reverse_cuthill_mckee
 
+from pointfit.errors import ModelError
 from pointfit.numerics.types import Array, Matrix
 
 _ALL_DENSE = 150
-_LARGEST_BORDER = 5000
+_LARGEST_BORDER = 8000
 
 
 class Pattern:
@@ -63,8 +65,37 @@ class Pattern:
         alone = max(_least_linked(a, b, degree), _longest_run(a, b, self.size), key=np.sum)
         rest = self.size - alone.sum()
         fill = np.sum(degree[alone].astype(float) ** 2) + 2 * np.sum(~alone[a] & ~alone[b])
-        fills_in = rest <= _LARGEST_BORDER and fill > 0.05 * rest**2
-        return _Border(self, alone) if rest <= _ALL_DENSE or fills_in else None
+        if rest <= _ALL_DENSE:
+            return _Border(self, alone)
+        if fill < 0.05 * rest**2 and not _fills_in(a, b, self.size, rest):
+            return None
+        if rest > _LARGEST_BORDER and fill < 0.05 * rest**2:
+            raise ModelError(
+                f"The model links {rest:,} parameters so widely that their Hessian has no sparse "
+                f"factor, and the limit for a dense one is {_LARGEST_BORDER:,}."
+            )
+        return _Border(self, alone) if rest <= _LARGEST_BORDER else None
+
+
+def _fills_in(a: Array, b: Array, size: int, rest: int) -> bool:
+    """Whether a sparse factor would take about as much work as a dense one, as for random links.
+
+    Hubs and tree-like parts cause little fill; of the others, the bandwidth is the measure.
+    """
+    for _ in range(40):
+        degree = np.bincount(a, minlength=size) + np.bincount(b, minlength=size)
+        core = (degree > 2) & (degree < 10 * np.sqrt(size))
+        kept = core[a] & core[b]
+        if kept.all():
+            break
+        a, b = a[kept], b[kept]
+    if not len(a):
+        return False
+    links = sparse.csr_array((np.ones(len(a), bool), (a, b)), shape=(size, size))
+    place = np.argsort(reverse_cuthill_mckee(links + links.T, symmetric_mode=True))
+    widths = np.zeros(size)
+    np.maximum.at(widths, np.maximum(place[a], place[b]), np.abs(place[a] - place[b]))
+    return bool(widths @ widths > 0.03 * float(rest) ** 3)
 
 
 def _least_linked(a: Array, b: Array, degree: Array) -> Array:

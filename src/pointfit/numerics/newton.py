@@ -9,6 +9,7 @@ from pointfit.numerics.curvature import Curvature, curvature_at
 from pointfit.numerics.types import Array, Derivatives, Surface
 
 TOLERANCE = 1e-12  # squared distance from the maximum, in standard errors
+PROBE_LENGTH = 2e-3  # in standard errors
 _FARTHEST = 300.0  # on a log scale, where squares start to overflow
 
 
@@ -191,15 +192,19 @@ def is_quadratic(surface: Surface, summit: Summit, direction: Array | None = Non
         return True
     shortest = min(0.3, max(30 * np.sqrt(here.decrement), 10 * summit.noise))
     # The long probe rides out rounding; the short one admits a maximum that is very near a limit.
-    lengths = dict.fromkeys(max(shortest, length) for length in (2e-3, 2e-5))
+    lengths = dict.fromkeys(max(shortest, length) for length in (PROBE_LENGTH, 2e-5))
     return any(_passes_probe(surface, summit, here, direction, length) for length in lengths)
+
+
+def probe_signs(size: int) -> Array:
+    return np.random.default_rng(0).choice([-1.0, 1.0], size)
 
 
 def _passes_probe(
     surface: Surface, summit: Summit, here: Curvature, direction: Array | None, length: float
 ) -> bool:
     z = summit.z
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], len(z))
+    signs = probe_signs(len(z))
     step = length * (here.whiten(signs) if direction is None else direction)
     if np.any(np.abs(step) > surface.stride):
         return False

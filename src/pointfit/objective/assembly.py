@@ -17,6 +17,8 @@ from pointfit.objective.factory import TermFactory
 from pointfit.objective.joint import Joint, Part
 from pointfit.objective.request import Request
 
+NO_WEIGHT = "`weights` are all zero, so there are no data to fit."
+
 
 @dataclass(frozen=True)
 class Assembly:
@@ -123,13 +125,17 @@ def _weights(given: Any, lengths: Mapping[str, int], total: int) -> Array | None
         raise ModelError(
             f"`weights` needs one number for each row ({rows}), but has shape {weights.shape}."
         )
+    check_weights(weights)
+    if not weights.any():
+        raise ModelError(NO_WEIGHT)
+    return weights
+
+
+def check_weights(weights: Array) -> None:
     if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
         raise ModelError(
             f"`weights` must be finite and not negative, but are not in {first_rows(bad)}."
         )
-    if not weights.any():
-        raise ModelError("`weights` are all zero, so there are no data to fit.")
-    return weights
 
 
 def assemble_joint(binding: Binding, parameters: Parameters, request: Request) -> Assembly:

@@ -78,6 +78,10 @@ class Objective(ABC):
         """A sample larger than the pilot, on which to get close before reading all the rows."""
         return None
 
+    def head_start(self, x: Array) -> Array:
+        """A start as good as `x` whose derivatives are known already, or else `x`."""
+        return x
+
     def score_sums(
         self, x: Array, basis: Array, cluster: Any
     ) -> "tuple[Array, Array, float, list[Array]] | None":

@@ -29,6 +29,9 @@ class Total(Term):
     def jacobian(self, x: Array) -> Matrix:
         return self.whole.evaluate(x, 1).gradient[None]
 
+    def audit(self, x: Array) -> bool:
+        return self.whole.audit(x)
+
 
 class Composite(Term):
     """`outer` reads the parameters followed by the rows of the `inner` terms: the chain rule."""

@@ -44,7 +44,7 @@ class GeneralTerm(Term):
         ends = np.cumsum([0, *map(len, spans)])
         self._spans, self._all = list(map(slice, ends, ends[1:])), tuple(range(len(spans)))
         self._trusted = 1 if programs.loops else 2  # the highest order of exact derivative to use
-        self._differencer = Differencer()
+        self._differencer, self._audited = Differencer(), np.empty(0)
         self._bulk = max(1, programs.bulk(var, values))
         self.work = 2e7 + len(self.depends) * self._bulk * (1e5 if programs.loops else 1e3)
 
@@ -200,7 +200,7 @@ class GeneralTerm(Term):
         if found is None or not np.isfinite(found).all():
             found = self._push("slope", local, np.ones(self.count), np.eye(len(local)))
         if found is None and len(local):
-            steps = self._steps(local)
+            steps = self._steps(local) / 100
             found = slopes(self._rows, local, np.diag(steps)) / steps
         return widened(
             np.zeros((self.count, 0)) if found is None else found, self.depends, self.size
@@ -208,7 +208,8 @@ class GeneralTerm(Term):
 
     def audit(self, x: Array) -> bool:
         before, few = self._trusted, self._is_few
-        if before and self.programs.get("gradient", self._all):
+        is_new, self._audited = not np.array_equal(x, self._audited), x.copy()
+        if is_new and before and self.programs.get("gradient", self._all):
             right = right_order(self, x, 1 if few else before)
             self._trusted = before if few and right else right
         return self._trusted != before
@@ -234,10 +235,16 @@ def right_order(term: Term, x: Array, highest: int) -> int:
     )
     step = groups @ fitted_lengths(value, x, groups, np.full(groups.shape[1], 1e-3))
     step = step[:, None] / np.sqrt(groups.shape[1])
-    exact, change = term.evaluate(x, highest, weights, step), slope(value, x, step[:, 0])
-    if not abs(exact.gradient[0] - change) <= 1e-7 + 1e-6 * abs(change) + 1e-13 * abs(level):
+    exact = term.evaluate(x, highest, weights, step)
+
+    def agrees(function: Any, claimed: float, relative: float, absolute: float) -> bool:
+        # A kink within a long step is no fault of the derivative, so a short one may vouch for it.
+        changes = (slope(function, x, step[:, 0] * share) / share for share in (1, 1e-2, 1e-4))
+        return any(abs(claimed - change) <= relative * abs(change) + absolute for change in changes)
+
+    def gradient(point: Array) -> float:
+        return term.evaluate(point, 1, weights, step).gradient[0]
+
+    if not agrees(value, exact.gradient[0], 1e-6, 1e-7 + 1e-13 * abs(level)):
         return 0
-    if highest < 2:
-        return highest
-    turn = slope(lambda point: term.evaluate(point, 1, weights, step).gradient[0], x, step[:, 0])
-    return 2 if abs(exact.hessian[0, 0] - turn) <= 1e-4 * abs(turn) + 1e-10 else 1
+    return highest if highest < 2 or agrees(gradient, exact.hessian[0, 0], 1e-4, 1e-10) else 1

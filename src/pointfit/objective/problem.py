@@ -157,17 +157,16 @@ class Problem:
     @property
     def digest(self) -> str:
         """Equal for two problems with the same observations and weights, in any order of rows."""
-        weights, total = self.assembly.joint.weights, 0.0
-        for name, values in self.binding.responses.items():
-            own = next(part for part in self.assembly.joint.parts if part.name == name)
-            by_row = own.row_weights(weights)
-            total += order_free_sum(
-                values,
-                by_row
-                if by_row is not None and len(values.reshape(-1)) % len(by_row) == 0
-                else None,
-            )
+        total = self._response_sum()
         return f"{self.nobs:.10g}:{total:.11g}" if self.binding.responses else f"{self.nobs:.10g}"
+
+    def _response_sum(self) -> float:
+        joint, total = self.assembly.joint, 0.0
+        for name, values in self.binding.responses.items():
+            by_row = next(p for p in joint.parts if p.name == name).row_weights(joint.weights)
+            aligned = by_row is not None and values.size % len(by_row) == 0
+            total += order_free_sum(values, by_row if aligned else None)
+        return total
 
     @property
     def undeclared(self) -> list[str]:

@@ -192,7 +192,7 @@ class RowTerm(Term):
             totals = [a + b for a, b in zip(totals, parts, strict=True)] if totals else parts
         sums, *products = totals
         if basis is not None or not order:
-            return Derivatives(sums[0], *products)
+            return Derivatives(sums[0], *products[:order])
         gradient = np.zeros((*batch, self.size))
         for channel, position in self.scalars.items():
             gradient[..., position] = sums[1 + channel]

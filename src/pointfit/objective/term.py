@@ -154,3 +154,6 @@ class Selection(Term):
 
     def jacobian(self, x: Array) -> Matrix:
         return self.whole.jacobian(x)[self.chosen]
+
+    def audit(self, x: Array) -> bool:
+        return self.whole.audit(x)

@@ -100,7 +100,10 @@ def revive(saved: Fit, model: pm.Model, data: Mapping[str, Any], weights: Any) -
     request = _request(facts["request"], saved.stored.get(_WEIGHTS))
     try:
         problem = pose(
-            model, request if weights is None else replace(request, weights=weights), data
+            model,
+            request if weights is None else replace(request, weights=weights),
+            data,
+            for_search=False,
         )
         _require_same_objective(saved, problem, facts["layout"], state)
         try:
