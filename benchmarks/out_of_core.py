@@ -2,6 +2,7 @@
 
 Run `python benchmarks/out_of_core.py`; it writes 3.3 GB to a temporary folder, and `--rows` makes
 that smaller. Each fit has a process of its own, so that peak memory is its own, imports included.
+The programs take turns, and the table has each one's fastest time and highest peak.
 The run fails unless every answer is within a millionth of a standard error of the maximum, which
 is checked by a score computed with NumPy alone.
 """
@@ -122,7 +123,9 @@ def distance_from_maximum(folder, beta):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=20_000_000)
-    rows = parser.parse_args().rows
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    rows = options.rows
     lengths = tuple(min(FILE_ROWS, rows - first) for first in range(0, rows, FILE_ROWS))
     print(f"Logistic regression, {rows:,} x {len(COLUMNS)}, in {len(lengths)} Parquet files\n")
     print(
@@ -132,14 +135,17 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder, ours = Path(name), None
         write(folder, rows)
-        for program in PROGRAMS:
+        runs = {program: [] for program in PROGRAMS}
+        for program in [*PROGRAMS] * options.rounds:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                found = pool.submit(measure, program, folder, lengths).result()
-            beta, seconds, cpu, passes, peak = found
+                runs[program].append(pool.submit(measure, program, folder, lengths).result())
+        for program, own in runs.items():
+            beta, seconds, cpu, passes, _ = min(own, key=lambda run: run[1])
+            peak = max(run[-1] for run in own)
             error, ours = distance_from_maximum(folder, beta), ours or seconds
             print(
                 f"| {program} | {seconds:.1f} | {cpu:.1f} | {passes:.3g} | {peak / 1e9:.2f} "
-                f"| {error:.0e} | {seconds / ours:.1f} |",
+                f"| {error:.0e} | {seconds / ours:.2f} |",
                 flush=True,
             )
             if not error < ACCURACY:
