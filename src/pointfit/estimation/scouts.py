@@ -33,7 +33,10 @@ class Scouts:
     def add(self, found: Maximum | Failure) -> None:
         if isinstance(found, Failure):
             self.failures.append(found)
-        elif not any(self._same(found, known) for known in self.maxima):
+            return
+        if found.is_regular:
+            self.maxima = [known for known in self.maxima if not self._improves(found, known)]
+        if not any(self._same(found, known) for known in self.maxima):
             self.maxima = [m for m in self.maxima if not self._is_collapsed(m, found)]
             if not any(self._is_collapsed(found, known) for known in self.maxima):
                 self.maxima.append(found)
@@ -54,6 +57,10 @@ class Scouts:
         higher = [f for f in self.failures if f.culprit is None and f.value > level]
         higher = [f for f in higher if not (self._is_collapsed(f, best) or self._is_noise(f, best))]
         return max(higher, key=lambda failure: failure.value, default=None)
+
+    def _improves(self, found: Maximum, known: Maximum) -> bool:
+        """Whether what looked flat was only the approach to this regular maximum."""
+        return known.is_degenerate and known.value < found.value - 1e-7 and self._same(found, known)
 
     def _is_noise(self, failure: Failure, best: Maximum) -> bool:
         noise = rounding_noise(self.face, failure.x[self.face.free], failure.value)

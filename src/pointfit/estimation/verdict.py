@@ -119,7 +119,8 @@ def _examine(face: Face, summit: Summit, x: Array, anchor: Array) -> Maximum | N
             if not walker.is_sound:
                 return None
             top, geometry = walker.summit, walker.explore()
-            if geometry is None:
+            # A climb that merely ran out of steps looks flat for some distance too.
+            if geometry is None or (geometry.singular and here.decrement > 1e-6):
                 return None
             return Maximum(walker.x, top.value, walker.regular, top, geometry=geometry)
     return None

@@ -99,6 +99,14 @@ class DenseCurvature:
             damping += (size / radius - 1) / softness
         return directions @ lengths, float(lengths @ (slopes - np.abs(bends) * lengths / 2))
 
+    def correction(self, step: Array, gradient: Array) -> Array:
+        """The way back to the crest of a curved ridge, from the gradient at the end of `step`."""
+        directions, bends, _ = self.spectrum
+        slopes = (gradient - self.at.gradient - self.at.hessian @ step) @ directions
+        # Damping this strong leaves the weak directions alone, and the step's length with them.
+        damping = 2 * np.linalg.norm(slopes) / np.linalg.norm(step * self.scale)
+        return directions @ (slopes / (np.abs(bends) + damping))
+
     def upward(self) -> Array | None:
         """A direction in which the surface curves upwards, if there is one."""
         if self.definite:

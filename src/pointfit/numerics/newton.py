@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pointfit.numerics.curvature import Curvature, curvature_at
+from pointfit.numerics.curvature import Curvature, DenseCurvature, curvature_at
 from pointfit.numerics.types import Array, Derivatives, Surface
 
 TOLERANCE = 1e-12  # squared distance from the maximum, in standard errors
@@ -97,6 +97,7 @@ def _advance(
     """One accepted step, with the derivatives there and the next radius."""
     start, stride = here.at, surface.stride
     hopeful = here.definite and not surface.costly
+    bends = not surface.costly and 1 < len(z) <= 100
     for _ in range(60):
         step, promised = here.step(radius)
         length = float(np.linalg.norm(step * here.scale))
@@ -104,6 +105,8 @@ def _advance(
             step = np.clip(step, -stride, stride)
             promised = min(promised, abs(step @ start.gradient) / 2)
         at = surface(z + step, 2 if hopeful else 0)
+        if bends and -np.inf < at.value - start.value < 0.7 * promised > 100 * floor:
+            step, at = _corrected(surface, z, here, step, at)
         gain = at.value - start.value
         if np.isfinite(gain) and gain > 0.05 * promised - 4 * floor:
             break
@@ -129,6 +132,18 @@ def _advance(
     else:
         radius *= 4
     return z + step, at if at.hessian is not None else surface(z + step, 2), radius
+
+
+def _corrected(
+    surface: Surface, z: Array, here: Curvature, step: Array, at: Derivatives
+) -> tuple[Array, Derivatives]:
+    """A disappointing step, bent to follow the ridge if that does better."""
+    assert isinstance(here, DenseCurvature)
+    gradient = surface(z + step, 1).gradient if at.gradient is None else at.gradient
+    bent = step + here.correction(step, gradient)
+    if np.all(np.abs(bent) <= surface.stride) and (there := surface(z + bent, 0)).value > at.value:
+        return bent, there
+    return step, at
 
 
 def _coast(
