@@ -147,17 +147,16 @@ def several_channels(rng):
 
 
 def against_find_map(title, cases, target):
-    header(title, "pointfit (first)", "find_MAP", "Its shortfall in log density", "Ratio")
+    header(title, "pointfit (first)", "find_MAP (first)", "Its shortfall in log density", "Ratio")
     for name, declare in cases.items():
         fit, seconds, first = ours(declare)
         (found, took), (_, again) = (timed(partial(find_map, declare())) for _ in range(2))
-        took = min(took, again)
         row(
             name,
             f"{seconds:.3g} ({first:.3g})",
-            took,
+            f"{min(took, again):.3g} ({took:.3g})",
             shortfall(fit, declare(), found),
-            verdict(took / seconds, target),
+            verdict(min(took, again) / seconds, target),
         )
 
 

@@ -117,6 +117,13 @@ def test_order_of_declaration(order):
     check(fit, "a", 0, 10)
 
 
+def test_survival_far_in_the_tail_does_not_underflow():
+    with pm.Model():
+        life = pm.Weibull.dist(1, pm.HalfFlat("scale"))
+        pm.Censored("y", life, None, 1e5, observed=[1.0] * 2000 + [1e5])
+        check(pf.fit(), "scale", 51, 51 / np.sqrt(2000))
+
+
 def test_zero_inflated_poisson_bookkeeping():
     with pm.Model():
         psi, rate = pm.Uniform("psi", 0, 1), pm.HalfFlat("rate")

@@ -224,6 +224,7 @@ _RULES: dict[str, Callable[..., Expr | None]] = {
     "log1p": _log1p,
     "where": _where,
     "exp": lambda a: a.args[0] if a.op == "log" and a.args[0].low >= 0 else None,
+    "log1mexp": lambda a: a.args[0] if a.op == "log1mexp" else None,
     "square": lambda a: square(a.args[0]) if a.op in ("neg", "abs") else None,
     "abs": lambda a: a if a.low >= 0 else neg(a) if a.high <= 0 else None,
     "max": lambda a, b: a if a.low >= b.high else b if b.low >= a.high else None,

@@ -15,6 +15,7 @@ from pointfit.objective.face import Face
 
 _TIE = 1e-6
 _USUAL, _RUGGED, _DESPERATE = 7, 60, 120  # scouts: at first, among several modes, with none yet
+_ON_A_SAMPLE = 3  # at first, when the rows are so many that a subsample stands in for them
 _WORK = 2e9  # floating-point operations for all scouts, at 15 Hessians each
 
 
@@ -22,12 +23,18 @@ class Scouts:
     """Collects distinct maxima. `anchor` is the start; `spans` has each variable's coordinates."""
 
     def __init__(
-        self, face: Face, anchor: Array, spans: Sequence[Array], rng: np.random.Generator
+        self,
+        face: Face,
+        anchor: Array,
+        spans: Sequence[Array],
+        rng: np.random.Generator,
+        is_sample: bool = False,
     ) -> None:
         self.face, self.anchor, self.spans, self.rng = face, anchor, spans, rng
         self.start, self.logarithmic = anchor[face.free], np.isfinite(face.stride)
         self.maxima: list[Maximum] = []
         self.failures: list[Failure] = []
+        self._usual = _ON_A_SAMPLE if is_sample else _USUAL
         self._is_kinked = has_kinks(face, anchor)
 
     def add(self, found: Maximum | Failure) -> None:
@@ -90,7 +97,7 @@ class Scouts:
 
     def usual_count(self) -> int:
         objective = self.face.objective
-        return 0 if objective.is_concave else min(self._affordable(), _USUAL)
+        return 0 if objective.is_concave else min(self._affordable(), self._usual)
 
     def _affordable(self, effort: float = 1.0) -> int:
         size = len(self.face.free)
@@ -110,7 +117,7 @@ class Scouts:
         died = best.geometry.ridges and np.isin(held, self.face.objective.landmarks()[0]).any()
         if uneven or died or self.stuck() is not None:
             return min(self._affordable(5), _RUGGED)
-        return min(self._affordable(), _USUAL)
+        return min(self._affordable(), self._usual)
 
     def run(self, starts: int | None) -> None:
         if not self.maxima and starts != 1:

@@ -45,7 +45,7 @@ def search(
     # find_MAP's methods assume a smooth surface, and a concave refit needs no second opinion.
     if not (has_kinks(rough, anchor) or (is_refit and rough.objective.is_concave)):
         z = climb(rough, z)
-    scouts = Scouts(rough, anchor, spans, rng)
+    scouts = Scouts(rough, anchor, spans, rng, is_sample=pilot is not None)
     if pilot is None:
         scouts.add(certify(face, z, anchor))
         scouts.run(starts)

@@ -1,7 +1,7 @@
 """Values and shapes of graph variables for one set of data."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,20 @@ def _value_inputs(var: Variable) -> list[Variable]:
     return node.inputs[1:] if is_fill(var) else node.inputs
 
 
+def _missing(
+    var: Variable, known: Container[Variable]
+) -> Iterator[tuple[Variable, list[Variable]]]:
+    """What `var` needs and is not yet known, inputs first. The caller makes each one known."""
+    stack = [var]
+    while stack:
+        top = stack[-1]
+        inputs = [] if top in known else _value_inputs(top)
+        if waiting := [source for source in inputs if source not in known]:
+            stack += waiting
+        elif stack.pop() not in known:
+            yield top, inputs
+
+
 class Evaluator:
     """Computes variables on demand and remembers them; make a new one to let them go.
 
@@ -77,33 +91,18 @@ class Evaluator:
         return bool(self._origin(var) & _DATA)
 
     def _origin(self, var: Variable) -> int:
-        origins, stack = self._origins, [var]
-        while stack:
-            top = stack[-1]
-            inputs = [] if top in origins else _value_inputs(top)
-            waiting = [source for source in inputs if source not in origins]
-            if waiting:
-                stack += waiting
-                continue
-            stack.pop()
-            if top not in origins:
-                origins[top] = _DATA if top.owner and not inputs else 0
-                for source in inputs:
-                    origins[top] |= origins[source]
+        origins = self._origins
+        for top, inputs in _missing(var, origins):
+            origins[top] = _DATA if top.owner and not inputs else 0
+            for source in inputs:
+                origins[top] |= origins[source]
         return origins[var]
 
     def value(self, var: Variable) -> Any:
-        values, stack = self._values, [var]
         with np.errstate(all="ignore"):
-            while stack:
-                top = stack[-1]
-                inputs = [] if top in values else _value_inputs(top)
-                waiting = [source for source in inputs if source not in values]
-                if waiting:
-                    stack += waiting
-                elif stack.pop() not in values:
-                    self._compute(top, [values[source] for source in inputs])
-        return values[var]
+            for top, inputs in _missing(var, self._values):
+                self._compute(top, [self._values[source] for source in inputs])
+        return self._values[var]
 
     def _compute(self, var: Variable, inputs: list[Any]) -> None:
         node = var.owner

@@ -177,8 +177,8 @@ class Joint(Objective):
         return in_parallel(block, range(0, self.units, length))
 
     def pilot(self) -> "Joint | None":
-        wanted = max(4000, 100 * self.size)
-        if self.units < 3 * wanted or not self.is_rowwise:
+        wanted = max(2000, 100 * self.size)
+        if self.units < max(12_000, 3 * wanted) or not self.is_rowwise:
             return None
         units = np.sort(np.random.default_rng(0).choice(self.units, wanted, replace=False))
         sample = self.restricted(units)
