@@ -109,8 +109,12 @@ class Scouts:
             explained = all(failure.culprit for failure in self.failures)
             return min(self._affordable(5), 3 * _USUAL if explained else _DESPERATE)
         best = self.ranked()[0]
-        if best.exact_fit or not self.usual_count():
+        if best.exact_fit or self.face.objective.is_concave:
             return 0
+        if not self.usual_count():
+            # Too costly to scout as a rule, but a limit beside a ridge is often a state that died.
+            suspect = best.geometry.ridges and best.geometry.limits
+            return min(self._affordable(50), _USUAL) if suspect else 0
         uneven = any(found.value < best.value - 1e-4 for found in self.maxima)
         # A flat direction in a nonlinear parameter is often a component or a peak that died.
         held = np.setdiff1d(self.face.free, best.face.free)
@@ -129,7 +133,7 @@ class Scouts:
             if self.maxima and self.ranked()[0] is not leader:
                 leader = self.ranked()[0]
                 points = self._scatter(leader)
-            self._scout(next(points))
+            self.scout(next(points))
 
     def _look_for_spikes(self) -> None:
         """A prior may be unbounded at the edge of its support, where no scout happened to go."""
@@ -220,11 +224,11 @@ class Scouts:
                 return True
         return False
 
-    def _scout(self, z: Array) -> None:
+    def scout(self, z: Array, rescaled: bool = True) -> None:
         face = edge = self.face
         if not np.isfinite(face(z, 0).value):
             return
-        if self.maxima:
+        if self.maxima and rescaled:
             z = rescale(face, z, self.spans)
         if self._is_kinked:
             edge, summit, _ = local_ascent(face, z, iterations=25)

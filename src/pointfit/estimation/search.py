@@ -38,7 +38,7 @@ def search(
 ) -> Search:
     pilot = face.objective.pilot()
     rough = face if pilot is None else face.on(pilot)
-    z = rescale(rough, z, spans)
+    given, z = z, rescale(rough, z, spans)
     anchor = face.point(z)
     rough.objective.audit(anchor)
     z = scan_jumps(rough, z)
@@ -47,7 +47,11 @@ def search(
         z = climb(rough, z)
     scouts = Scouts(rough, anchor, spans, rng, is_sample=pilot is not None)
     if pilot is None:
-        scouts.add(certify(face, z, anchor))
+        scouts.add(first := certify(face, z, anchor))
+        died = isinstance(first, Maximum) and first.geometry.ridges and first.geometry.limits
+        # Rescaling can switch a state off before the others have found their places.
+        if died and starts != 1 and not face.objective.is_concave:
+            scouts.scout(given, rescaled=False)
         scouts.run(starts)
     else:
         scouts = _finish_on_all_rows(face, _explore(face, scouts, z, starts), scouts)
