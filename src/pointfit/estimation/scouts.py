@@ -6,6 +6,7 @@ from itertools import count, islice
 import numpy as np
 
 from pointfit.estimation.cornering import has_kinks
+from pointfit.estimation.geometry import FAR
 from pointfit.estimation.starts import from_data, rescale
 from pointfit.estimation.verdict import Failure, Maximum, certify, local_ascent
 from pointfit.numerics.curvature import DenseCurvature
@@ -112,9 +113,8 @@ class Scouts:
         if best.exact_fit or self.face.objective.is_concave:
             return 0
         if not self.usual_count():
-            # Too costly to scout as a rule, but a limit beside a ridge is often a state that died.
-            suspect = best.geometry.ridges and best.geometry.limits
-            return min(self._affordable(50), _USUAL) if suspect else 0
+            # Too costly to scout as a rule, but a dead part is worth the effort.
+            return min(self._affordable(50), _USUAL) if best.has_dead_part else 0
         uneven = any(found.value < best.value - 1e-4 for found in self.maxima)
         # A flat direction in a nonlinear parameter is often a component or a peak that died.
         held = np.setdiff1d(self.face.free, best.face.free)
@@ -203,7 +203,7 @@ class Scouts:
         z, escape = leader.x[self.face.free], leader.geometry.escape
         if escape is None:
             return z
-        far = np.abs(40 * escape[self.face.free]) > 0.1 * np.abs(z - self.start)
+        far = np.abs(FAR * escape[self.face.free]) > 0.1 * np.abs(z - self.start)
         return np.where(far, self.start, z)
 
     def _width(self, centre: Array) -> Array:

@@ -48,7 +48,7 @@ def search(
     scouts = Scouts(rough, anchor, spans, rng, is_sample=pilot is not None)
     if pilot is None:
         scouts.add(first := certify(face, z, anchor))
-        died = isinstance(first, Maximum) and first.geometry.ridges and first.geometry.limits
+        died = isinstance(first, Maximum) and first.has_dead_part
         # Rescaling can switch a state off before the others have found their places.
         if died and starts != 1 and not face.objective.is_concave:
             scouts.scout(given, rescaled=False)

@@ -30,6 +30,11 @@ class Maximum:
         return bool(self.geometry.limits or self.geometry.ridges)
 
     @property
+    def has_dead_part(self) -> bool:
+        """A limit beside a ridge, as when a state's weight is zero and its mean is then free."""
+        return bool(self.geometry.limits and self.geometry.ridges)
+
+    @property
     def is_regular(self) -> bool:
         return not (self.contacts or self.is_degenerate)
 
