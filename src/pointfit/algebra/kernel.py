@@ -10,6 +10,7 @@ import numpy as np
 from pointfit.algebra.calculus import Differentiator
 from pointfit.algebra.expression import ZERO, Expr, ordered
 from pointfit.algebra.functions import function_of
+from pointfit.algebra.merging import merge_branches
 from pointfit.numerics.special import strong_product, strong_quotient
 
 type Key = tuple[int, ...]  # the unknowns to differentiate by, in ascending order
@@ -62,7 +63,7 @@ class Kernel:
     """One row's formula, with its derivatives in the first `width` unknowns."""
 
     def __init__(self, root: Expr, width: int) -> None:
-        self.root, self.width = root, width
+        self.root, self.width = merge_branches(root), width
         self._differentiate = Differentiator()
         self._formulas: dict[tuple[Key, ...], tuple[Expr, ...]] = {}
         self._keys: dict[int, tuple[Key, ...]] = {0: ((),)}

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from pointfit.graph.rows import Product, Source
 from pointfit.numerics.types import Array, Matrix, scale_rows
+from pointfit.objective.threads import cross_product
 
 _SMALL = 40_000  # entries below which a dense design beats SciPy's sparse overhead
 _LARGEST_STACK = 4_000_000
@@ -85,10 +86,9 @@ def weighted_product(a: Matrix, weights: Array, b: Matrix) -> Matrix:
         return (scale_rows(b, weights).T @ a).T
     if a is b and weights.ndim == 1 and a.size > 20_000 and weights.max() <= 0:
         half = a * np.sqrt(-weights)[:, None]
-        return -(half.T @ half)  # BLAS does half the work for a symmetric product
+        return -cross_product(half, half)  # BLAS does half the work for a symmetric product
     if weights.ndim > 1 and a.size * b.shape[1] <= _LARGEST_STACK:
         pairs = (a[:, :, None] * b[:, None, :]).reshape(len(a), -1)
         return (weights @ pairs).reshape(*weights.shape[:-1], a.shape[1], b.shape[1])
-    if a.shape[1] <= b.shape[1]:
-        return (a.T * weights[..., None, :]) @ b
-    return a.T @ (b * weights[..., None])
+    a, b = (scale_rows(a, weights), b) if a.shape[1] <= b.shape[1] else (a, scale_rows(b, weights))
+    return cross_product(a, b) if weights.ndim == 1 else a.mT @ b

@@ -10,6 +10,11 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from pointfit.numerics.types import Matrix
+
+_LOCKED = 500  # `@` keeps the interpreter's lock if its result has no more entries than this
+_LONG = 4096
+
 
 @cache
 def _blas() -> ThreadpoolController:
@@ -46,3 +51,17 @@ def in_parallel[T, R](function: Callable[[T], R], items: Sequence[T]) -> Iterato
     pool = _pool(os.getpid(), _cores())
     with one_blas_thread():
         yield from pool.map(run, items)
+
+
+def cross_product(a: Matrix, b: Matrix) -> Matrix:
+    """`a.T @ b` for a vector or matrix `a`, computed so that other threads can run meanwhile."""
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)) or len(b) < _LONG:
+        return a.T @ b
+    if a.flags.forc and b.flags.forc:
+        return np.dot(a.T, b)
+    # `np.dot` would copy these, so make the result of `@` larger: one for each stack of rows.
+    stacks = _LOCKED // max(a[0].size * b.shape[1], 1) + 1
+    length = len(b) // stacks
+    left, right = (own[: stacks * length].reshape(stacks, length, -1) for own in (a, b))
+    rest = a[stacks * length :].T @ b[stacks * length :]
+    return (left.mT @ right).sum(0).reshape(rest.shape) + rest
