@@ -8,6 +8,7 @@ is checked by a score computed with NumPy alone.
 """
 
 import argparse
+import gc
 import multiprocessing
 import tempfile
 import threading
@@ -93,8 +94,9 @@ PROGRAMS = {
 def measure(name, folder, lengths):
     fit, process, peak, done = PROGRAMS[name](), psutil.Process(), 0, threading.Event()
 
-    # Dask imports its Parquet reader on first use, and imports are not timed.
+    # Imports are not timed: Dask's of its Parquet reader, nor the collection that they make due.
     dd.read_parquet(folder).head()
+    gc.collect()
 
     def watch():
         nonlocal peak

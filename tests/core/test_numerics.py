@@ -5,9 +5,13 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, sparse, special
 
+from pointfit.estimation import separation
 from pointfit.numerics import special as ours
 from pointfit.numerics.cholesky import Pattern
+from pointfit.numerics.newton import ascend
 from pointfit.numerics.piecewise import Corners, maximise_piecewise
+from pointfit.numerics.types import Derivatives
+from pointfit.objective.threads import cross_product
 
 
 def links(kind, rng):
@@ -59,3 +63,42 @@ def test_piecewise_program_equals_a_linear_program(rng):
     )
     assert_allclose(step, optimize.linprog(-gradient, -slope, height, bounds=(None, None)).x)
     assert np.sum(rest > 1) == 3
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("columns", [(), (1,), (3,), (40,)])
+def test_cross_product_of_rows_cut_from_a_table(order, columns, rng):
+    a = np.asarray(rng.normal(size=(9000, *columns)), order=order)[7:8000]
+    b = np.asarray(rng.normal(size=(9000, 5)), order=order)[7:8000]
+    np.testing.assert_allclose(cross_product(a, b), a.T @ b, atol=1e-10)
+
+
+def test_ascent_comes_back_quickly_from_far_along_a_straight_tail():
+    class Coin:
+        precision, costly, stride, calls = 1e-15, False, np.array([np.inf]), 0
+
+        def __call__(self, z, order, basis=None):
+            self.calls += 1
+            p, q = special.expit(z), special.expit(-z)
+            value = 3 * special.log_expit(z[0]) + 7 * special.log_expit(-z[0])
+            return Derivatives(value, 3 * q - 7 * p, -10 * (p * q)[None])
+
+    summit = ascend(coin := Coin(), np.array([-200.0]))
+    np.testing.assert_allclose(summit.z, special.logit(0.3))
+    assert coin.calls < 50
+
+
+def test_unforced_signs_equal_those_of_one_program_on_all_rows(rng, monkeypatch):
+    monkeypatch.setattr(separation, "_ADDED", 5)
+    heading = np.array([1.0, 0.5, 0.05, 0.01, 0.0])
+    rows = rng.normal(size=(600, 5))
+    rows *= np.sign(rows @ heading)[:, None]
+    limits = np.append(-np.ones(600), 0)
+    expected = [
+        j
+        for j, sign in enumerate(np.eye(5))
+        if optimize.linprog(0 * sign, np.vstack([-rows, sign]), limits, bounds=(None, None)).success
+    ]
+    found = separation.unforced(lambda: iter(np.split(rows, 6)), heading, np.eye(5))
+    assert found.tolist() == expected
+    assert 0 < len(expected) < 5

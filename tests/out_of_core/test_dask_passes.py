@@ -6,9 +6,10 @@ import numpy as np
 import pymc as pm
 import pytest
 from dask_cases import ROWS, arrays, assert_same_fit, both
+from scipy import special, stats
 
 import pointfit as pf
-from pointfit.objective.partitioned import lookahead, survey
+from pointfit.objective.partitioned import survey
 
 MANY = ROWS // 25  # rows in a partition; the head start then reads partitions 6 and 18
 
@@ -27,18 +28,36 @@ def passes(model, data, partitions, **options):
 
 
 @pytest.mark.parametrize("prior", [pm.Flat, pm.Normal])
-def test_four_passes_without_a_head_start(prior, monkeypatch):
+def test_three_passes_without_a_head_start(prior, monkeypatch):
     monkeypatch.setattr(survey, "SAMPLE_ROWS", 30_000)
-    assert passes(*cases.logistic(200_000, prior), 8) <= 4
+    assert passes(*cases.logistic(200_000, prior), 8) <= 3
+
+
+@pytest.mark.parametrize(("partitions", "most"), [(8, 3), (25, 2.2)])
+def test_a_model_that_is_not_concave_takes_no_more(partitions, most, monkeypatch):
+    monkeypatch.setattr(survey, "SAMPLE_ROWS", 50_000)
+    model, data = cases.linear(400_000)
+    order = np.random.default_rng(0).permutation(400_000)
+    assert passes(model, {name: v[order] for name, v in data.items()}, partitions) <= most
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+def test_a_head_start_does_not_choose_between_equal_maxima(side):
+    y = np.random.default_rng(0).normal(4, 1, ROWS)
+    with pm.Model() as model:
+        root = pm.Flat("root", initval=0.5)
+        pm.Normal("outcome", root**2, 1, observed=pm.Data("y", y[:10]))
+    fit = pf.fit(model, data=arrays({"y": y}, MANY), initvals={"root": side})
+    assert fit.estimate["root"] == pytest.approx(side * np.sqrt(y.mean()))
 
 
 @pytest.mark.parametrize("options", [{}, {"fixed": {"beta[b]": -0.3}}], ids=str)
 @pytest.mark.parametrize("prior", [pm.Flat, pm.Normal])
-def test_three_passes_with_a_head_start(prior, options, monkeypatch):
+def test_two_passes_with_a_head_start(prior, options, monkeypatch):
     monkeypatch.setattr(survey, "SAMPLE_ROWS", 30_000)
     model, data = cases.logistic(400_000, prior)
     order = np.random.default_rng(0).permutation(400_000)
-    assert passes(model, {name: v[order] for name, v in data.items()}, 40, **options) <= 3.1
+    assert passes(model, {name: v[order] for name, v in data.items()}, 40, **options) <= 2.1
 
 
 @pytest.mark.parametrize("family", [cases.penalised, cases.linear, cases.grouped])
@@ -91,17 +110,32 @@ def test_weights_and_empty_partitions_with_a_head_start():
     assert_same_fit(found, pf.fit(model, data=data, weights=weights[kept]))
 
 
-def test_a_probe_taken_ahead_is_the_gradient_that_a_pass_gives(monkeypatch):
-    answered, at = [], lookahead._Probed.at
+@pytest.mark.parametrize("seed", range(8))
+def test_stopping_early_costs_no_digits_of_a_rare_level(seed, monkeypatch):
+    """Its curvature changes fast, and the sample holds too few of its rows to foretell that."""
+    monkeypatch.setattr(survey, "SAMPLE_ROWS", 30_000)
+    model, data = cases.logistic(100_000)
+    rng = np.random.default_rng(seed)
+    order = rng.permutation(100_000)
+    data = {name: values[order] for name, values in data.items()}
+    data["X"][:, 2] = rng.random(100_000) < 10 ** rng.uniform(-3.7, -2)
+    assert passes(model, data, 25) < 8
 
-    def spy(self, x):
-        answered.append((x, at(self, x), self.hessian))
-        return answered[-1][1]
 
-    monkeypatch.setattr(lookahead._Probed, "at", spy)
+def test_an_expansion_is_exact_at_its_point_and_better_than_a_parabola_nearby():
     model, data = cases.logistic()
-    pf.fit(model, data=arrays(data))
-    ((x, found, hessian),) = answered
+    solution = pf.fit(model, data=arrays(data)).solution("This test")
+    objective, x, free = solution.face.objective, solution.x + 0.05, solution.face.free
     X = np.column_stack([np.ones(ROWS), data["X"]])
-    miss = found.gradient - (data["y"] - 1 / (1 + np.exp(-X @ x))) @ X
-    assert miss @ np.linalg.solve(-hessian, miss) < 1e-14
+
+    def exact(at):
+        p = special.expit(X @ at)
+        value = stats.bernoulli.logpmf(data["y"], p).sum()
+        return value, (data["y"] - p) @ X, -(X.T * p * (1 - p)) @ X
+
+    expansion, step = objective.expansion(x), np.full(4, 0.1)
+    for found, expected in zip(expansion.evaluate(x, 2, free), exact(x), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-10)
+    parabola, there = exact(x)[1] + exact(x)[2] @ step, exact(x + step)[1]
+    miss = expansion.evaluate(x + step, 1, free).gradient - there
+    assert np.linalg.norm(miss) < 0.5 * np.linalg.norm(parabola - there)

@@ -11,6 +11,7 @@ import pymc as pm
 from pointfit.errors import Finding, ModelError, listing
 from pointfit.estimation.datasets import Readings, bounds
 from pointfit.estimation.findings import describe, explain, status_of
+from pointfit.estimation.frugal import certify_frugally
 from pointfit.estimation.hierarchy import reject_unintegrated_effects
 from pointfit.estimation.information import past_kinks
 from pointfit.estimation.posing import pose
@@ -19,7 +20,8 @@ from pointfit.estimation.progress import progress
 from pointfit.estimation.result import Description, Fit, Mode
 from pointfit.estimation.search import Search, search
 from pointfit.estimation.solution import Solution
-from pointfit.estimation.verdict import Failure, certify
+from pointfit.estimation.starts import Variables
+from pointfit.estimation.verdict import Failure
 from pointfit.graph.covariates import covariates
 from pointfit.graph.labels import as_dataset
 from pointfit.graph.parameters import by_name
@@ -105,10 +107,9 @@ def fit(
         problem = pose(model, request, by_name(data))
         face, z = prepare(problem, by_name(initvals))
         reject_unintegrated_effects(problem, face, face.point(z))
-        spans = list(problem.parameters.spans.values())
         # New data for a model that has been fitted before are a refit, which Newton does alone.
         is_refit = data is not None and problem.graph.memo.get("fitted", False)
-        found = search(face, z, spans, starts, generator(random_seed), is_refit)
+        found = search(face, z, Variables.of(problem), starts, generator(random_seed), is_refit)
         problem.graph.memo["fitted"] = True
         return conclude(problem, face, found)
 
@@ -120,7 +121,7 @@ def generator(seed: Seed) -> np.random.Generator:
 def refit(problem: Problem, near: Array, anchor: Array) -> Fit:
     """The maximum that is reached from a point of a related fit, with no search for others."""
     face = build_face(problem, near)
-    found = certify(face, face.origin[face.free], anchor)
+    found = certify_frugally(face, face.origin[face.free], anchor)
     if isinstance(found, Failure):
         raise explain(problem, found)
     return conclude(problem, face, Search([found], [], anchor))

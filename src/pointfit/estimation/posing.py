@@ -8,6 +8,7 @@ import pymc as pm
 
 from pointfit.errors import ModelError
 from pointfit.estimation.preparation import prepare
+from pointfit.estimation.starts import Variables, rescale
 from pointfit.graph.binding import bind
 from pointfit.numerics.curvature import curvature_at
 from pointfit.numerics.newton import ascend, is_quadratic
@@ -23,12 +24,13 @@ def _is_on_dask(values: Any) -> bool:
 
 
 def _near_maximum(problem: Problem) -> Array | None:
-    """One exact step from the sample's maximum, if that is regular and there can be no other."""
+    """One exact step from a maximum of the sample, if that is regular."""
     sample = problem.objective.rehearsal()
-    if sample is None or not sample.is_concave:
+    if sample is None:
         return None
     face, z = prepare(problem, {})
-    summit = ascend(rough := face.on(sample), z, iterations=30)
+    rough = face.on(sample)
+    summit = ascend(rough, rescale(rough, z, Variables.of(problem).with_units), iterations=30)
     if not (summit.converged and is_quadratic(rough, summit)):
         return None
     here = curvature_at(face, summit.z)

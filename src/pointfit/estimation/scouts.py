@@ -1,13 +1,13 @@
 """Climbs from other starts, for as long as the evidence of other maxima and the cost allow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import count, islice
 
 import numpy as np
 
 from pointfit.estimation.cornering import has_kinks
 from pointfit.estimation.geometry import FAR
-from pointfit.estimation.starts import from_data, rescale
+from pointfit.estimation.starts import Variables, from_data, rescale
 from pointfit.estimation.verdict import Failure, Maximum, certify, local_ascent
 from pointfit.numerics.curvature import DenseCurvature
 from pointfit.numerics.newton import ascend, rounding_noise
@@ -21,17 +21,17 @@ _WORK = 2e9  # floating-point operations for all scouts, at 15 Hessians each
 
 
 class Scouts:
-    """Collects distinct maxima. `anchor` is the start; `spans` has each variable's coordinates."""
+    """Collects distinct maxima. `anchor` is the start."""
 
     def __init__(
         self,
         face: Face,
         anchor: Array,
-        spans: Sequence[Array],
+        variables: Variables,
         rng: np.random.Generator,
         is_sample: bool = False,
     ) -> None:
-        self.face, self.anchor, self.spans, self.rng = face, anchor, spans, rng
+        self.face, self.anchor, self.variables, self.rng = face, anchor, variables, rng
         self.start, self.logarithmic = anchor[face.free], np.isfinite(face.stride)
         self.maxima: list[Maximum] = []
         self.failures: list[Failure] = []
@@ -186,7 +186,7 @@ class Scouts:
 
     def _split(self, best: Array, width: Array) -> Iterator[Array]:
         """Make two of a mixture's components out of one: copy it, and part the copies."""
-        spans = [np.flatnonzero(np.isin(self.face.free, span)) for span in self.spans]
+        spans = [np.flatnonzero(np.isin(self.face.free, span)) for span in self.variables.spans]
         sizes = [len(span) for span in spans if len(span) > 1 and not self.logarithmic[span].any()]
         if sizes:
             size, z = self.rng.choice(sizes), np.where(self.logarithmic, self.start, best)
@@ -224,12 +224,12 @@ class Scouts:
                 return True
         return False
 
-    def scout(self, z: Array, rescaled: bool = True) -> None:
+    def scout(self, z: Array) -> None:
         face = edge = self.face
         if not np.isfinite(face(z, 0).value):
             return
-        if self.maxima and rescaled:
-            z = rescale(face, z, self.spans)
+        if self.maxima:
+            z = rescale(face, z, self.variables.with_units)
         if self._is_kinked:
             edge, summit, _ = local_ascent(face, z, iterations=25)
         else:

@@ -1,15 +1,15 @@
 """The search for the highest maximum: one climb by find_MAP, then scouts from other starts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pointfit.estimation.climb import climb
 from pointfit.estimation.cornering import has_kinks
+from pointfit.estimation.frugal import certify_frugally
 from pointfit.estimation.jumps import scan_jumps
 from pointfit.estimation.scouts import Scouts
-from pointfit.estimation.starts import rescale
+from pointfit.estimation.starts import Variables, rescale
 from pointfit.estimation.verdict import Failure, Maximum, certify, local_ascent
 from pointfit.numerics.types import Array
 from pointfit.objective.base import Objective
@@ -31,27 +31,23 @@ class Search:
 def search(
     face: Face,
     z: Array,
-    spans: Sequence[Array],
+    variables: Variables,
     starts: int | None,
     rng: np.random.Generator,
     is_refit: bool = False,
 ) -> Search:
     pilot = face.objective.pilot()
     rough = face if pilot is None else face.on(pilot)
-    given, z = z, rescale(rough, z, spans)
+    z = rescale(rough, z, variables.with_units)
     anchor = face.point(z)
     rough.objective.audit(anchor)
     z = scan_jumps(rough, z)
     # find_MAP's methods assume a smooth surface, and a concave refit needs no second opinion.
     if not (has_kinks(rough, anchor) or (is_refit and rough.objective.is_concave)):
         z = climb(rough, z)
-    scouts = Scouts(rough, anchor, spans, rng, is_sample=pilot is not None)
+    scouts = Scouts(rough, anchor, variables, rng, is_sample=pilot is not None)
     if pilot is None:
-        scouts.add(first := certify(face, z, anchor))
-        died = isinstance(first, Maximum) and first.has_dead_part
-        # Rescaling can switch a state off before the others have found their places.
-        if died and starts != 1 and not face.objective.is_concave:
-            scouts.scout(given, rescaled=False)
+        scouts.add(certify(face, z, anchor))
         scouts.run(starts)
     else:
         scouts = _finish_on_all_rows(face, _explore(face, scouts, z, starts), scouts)
@@ -82,12 +78,12 @@ def _explore(face: Face, scouts: Scouts, z: Array, starts: int | None) -> list[A
 
 def _finish_on_all_rows(face: Face, origins: list[Array], pilot: Scouts) -> Scouts:
     anchor = pilot.anchor
-    scouts = Scouts(face, anchor, pilot.spans, pilot.rng)
+    scouts = Scouts(face, anchor, pilot.variables, pilot.rng)
     for x in origins:
         if (larger := face.objective.rehearsal()) is not None:
             x = _approach(face, larger, x[face.free], x)
-        x = face.objective.head_start(x)
-        scouts.add(certify(face, scan_jumps(face, x[face.free], nearby=True), anchor))
+        x = face.objective.head_start(x) if len(origins) == 1 else x
+        scouts.add(certify_frugally(face, scan_jumps(face, x[face.free], nearby=True), anchor))
     if not scouts.maxima:
         scouts.add(found := certify(face, anchor[face.free], anchor))
         scouts.failures.sort(key=lambda failure: failure is not found)

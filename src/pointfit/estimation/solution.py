@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pointfit.estimation.degeneracy import Degeneracy
 from pointfit.estimation.verdict import Maximum
 from pointfit.numerics.curvature import SparseCurvature
 from pointfit.numerics.newton import ascend, is_quadratic
@@ -88,8 +89,7 @@ class Solution:
         return Reading(*map(np.concatenate, zip(*readings, strict=True)))
 
     def _read(self, term: Term, spread: Spread) -> Reading:
-        x, geometry = self.x, self.maximum.geometry
-        estimate, jacobian = term.rows(x), term.jacobian(x)
+        estimate, jacobian = term.rows(self.x), term.jacobian(self.x)
         se = np.sqrt(spread.variances(jacobian))
         nothing = np.zeros(term.count, bool)
         if (se == 0).any() and len(term.depends):
@@ -97,21 +97,7 @@ class Solution:
         if self.maximum.is_regular:
             return Reading(estimate, se, nothing, nothing, nothing)
         own = np.sqrt(self.spread.variances(jacobian))
-        noticeable = 1e-3 * own + 1e-10 * np.abs(estimate) * self.maximum.exact_fit
-        unidentified = nothing.copy()
-        for witness in geometry.witnesses:
-            elsewhere = term.rows(self.face.objective.complete(witness))
-            unidentified |= ~(np.abs(elsewhere - estimate) <= noticeable + 1e-9 * np.abs(estimate))
-        for other in self._elsewhere:
-            there = np.sqrt(other.spread.variances(term.jacobian(other.x)))
-            unidentified |= np.abs(there - own) > 0.01 * own + 1e-9 * np.abs(estimate)
-        at_limit = nothing
-        if geometry.escape is not None:
-            moved = np.abs(term.rows(geometry.beyond(x)[0]) - estimate)
-            at_limit = ~(np.maximum(moved, np.abs(jacobian @ geometry.escape)) <= noticeable)
-            limit = geometry.limit(term, x, noticeable)
-            unidentified &= ~at_limit
-            estimate = np.where(at_limit, limit, estimate)
+        estimate, at_limit, unidentified = self.degeneracy.classify(term, jacobian)
         pinned = self._pinned(jacobian, own) & ~at_limit & ~unidentified
         se = np.where(at_limit | unidentified | pinned, np.nan, se)
         return Reading(estimate, se, at_limit, unidentified, pinned)
@@ -123,6 +109,13 @@ class Solution:
         return ~np.isclose(nearby, estimate, 1e-9, 1e-12).all(0)
 
     @cached_property
+    def degeneracy(self) -> Degeneracy:
+        maximum, complete = self.maximum, self.face.objective.complete
+        witnesses = list(map(complete, maximum.geometry.witnesses))
+        geometry = replace(maximum.geometry, witnesses=witnesses)
+        elsewhere = [(other.x, other.spread) for other in self._elsewhere()]
+        return Degeneracy(self.x, self.spread, geometry, maximum.exact_fit, elsewhere)
+
     def _elsewhere(self) -> list["Solution"]:
         """The fit at other points of its ridge. An error that differs there means nothing."""
         maximum = self.maximum

@@ -1,14 +1,30 @@
 """Starting points: one with a positive density, in the right units, and others to try."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Face
+from pointfit.objective.problem import Problem
 
 _MOST_SINGLE_MOVES = 12
 _WIDEST_UNITS = 70  # on a log scale; a scale that wants more is collapsing
+
+
+class Variables(NamedTuple):
+    """The coordinates of each variable, and of those that may be in the data's units."""
+
+    spans: list[Array]
+    with_units: list[Array]
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Variables":
+        """A probability or correlation has none, and to rescale one can switch a state off."""
+        spans, start = problem.parameters.spans, problem.parameters.start
+        wide = [name for name in spans if np.abs(problem.support(name, start)).max(initial=0) > 1]
+        return cls(list(spans.values()), [spans[name] for name in wide])
 
 
 def moves_for(face: Face, spans: Sequence[Array], logarithmic: bool) -> list[Array]:

@@ -1,11 +1,12 @@
 """Walks along each weak direction, to tell a limit from a ridge from a better maximum."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize
 
 from pointfit.estimation.geometry import FAR, Geometry
+from pointfit.estimation.separation import unforced
 from pointfit.numerics.newton import Summit, ascend, is_quadratic, rounding_noise
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Face
@@ -252,20 +253,18 @@ class Walker:
             [self._cleaned(self.direction(m)) for m in np.diag(self.unit[self.weak])]
         )
         # Nearer in, the scores of the separated rows have not yet underflowed.
-        blocks, count, nearer = [], len(self.weak), self.x - 22 * escape
-        for scores in self.face.objective.scores(nearer, np.hstack([basis, np.diag(self.unit)])):
-            pull = scores[:, :count]
-            pull = pull[np.abs(pull).sum(1) > 1e-6 * np.abs(scores[:, count:]).sum(1)]
-            blocks.append(pull / np.abs(pull).max(1, keepdims=True))
-        rows = np.unique(np.vstack(blocks).round(9), axis=0)
-        rows = rows[rows @ (escape / self.unit)[self.weak] > 0]
-        unforced = []
-        for j in np.flatnonzero(np.abs(basis).max(1) > 1e-6 * self.unit)[:200]:
-            own = np.sign(escape[j]) * basis[j] / np.abs(basis[j]).max()
-            bounds = np.append(-np.ones(len(rows)), 0.0)
-            program = optimize.linprog(
-                np.zeros(len(own)), np.vstack([-rows, own]), bounds, bounds=(-1e6, 1e6)
-            )
-            if len(rows) and program.status == 0:
-                unforced.append(j)
-        return np.array(unforced, int)
+        count, nearer = len(self.weak), self.x - 22 * escape
+        heading = (escape / self.unit)[self.weak]
+
+        def separated_rows() -> Iterator[Array]:
+            axes = np.hstack([basis, np.diag(self.unit)])
+            for scores in self.face.objective.scores(nearer, axes):
+                pull = scores[:, :count]
+                pull = pull[np.abs(pull).sum(1) > 1e-6 * np.abs(scores[:, count:]).sum(1)]
+                pull = pull / np.abs(pull).max(1, keepdims=True)
+                yield pull[pull.round(9) @ heading > 0]
+
+        sizes = np.abs(basis).max(1)
+        moved = np.flatnonzero(sizes > 1e-6 * self.unit)[:200]
+        signs = basis[moved] * (np.sign(escape[moved]) / sizes[moved])[:, None]
+        return moved[unforced(separated_rows, heading, signs)]

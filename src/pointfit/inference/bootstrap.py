@@ -18,13 +18,14 @@ from pointfit.graph.labels import as_dataset
 from pointfit.inference.draws import usual_names
 from pointfit.inference.quantities import Quantity, by_variable, resolve, solution_of
 from pointfit.inference.refits import Refits
-from pointfit.inference.resampling import Cases, simulated
+from pointfit.inference.resampling import Cases, Simulations
 from pointfit.inference.uncertainty import (
     Uncertainty,
     critical_value,
     quadratic_distance,
     require_draws,
 )
+from pointfit.inference.workers import client_for, on_workers
 from pointfit.numerics.types import Array, summing_matrix
 
 
@@ -73,9 +74,10 @@ class Bootstrap(Uncertainty):
             found = np.full((len(self.succeeded), quantity.term.count), np.nan)
             found[self.succeeded] = quantity.term.rows_of_many(self._points)
             own = ~self._has_effects(quantity) if self._refits.irregular else None
-            for i, solution in self._refits.irregular.items():
-                reading = solution.read(quantity.term)
-                found[i, own] = np.where(reading.unidentified, np.nan, reading.estimate)[own]
+            for i, refit in self._refits.irregular.items():
+                jacobian = quantity.term.jacobian(refit.x)
+                estimate, _, unidentified = refit.classify(quantity.term, jacobian)
+                found[i, own] = np.where(unidentified, np.nan, estimate)[own]
             return found
 
     def _moments(self, quantity: Quantity, values: Array) -> tuple[Array, Array, Array]:
@@ -175,6 +177,8 @@ def bootstrap(
 ) -> Bootstrap:
     """Refit to new data, many times. A seed gives the same result on any number of cores.
 
+    While a `distributed.Client` is Dask's scheduler, its workers do the refits.
+
     Parameters
     ----------
     kind : {"cases", "parametric"}
@@ -199,13 +203,14 @@ def bootstrap(
         solution.problem.require_in_memory('interval="bca"')
         if solution.problem.assembly.indivisible or solution.face.objective.units < 3:
             raise ModelError('interval="bca" needs independent rows or groups. Use "percentile".')
-    parts, rng = [], generator(random_seed)
+    parts = []
     with progress("Bootstrap", progressbar, draws) as advance:
-        cases = Cases(solution, cluster) if kind == "cases" else None
-        for part in cases.refits(draws, rng) if cases else simulated(solution, draws, rng):
+        scheme = Cases(solution, cluster) if kind == "cases" else Simulations(solution)
+        jobs, client = scheme.jobs(draws, generator(random_seed)), client_for(solution)
+        for part in scheme.run_all(jobs) if client is None else on_workers(client, scheme, jobs):
             parts.append(part)
             advance(len(part.x))
-    found = Bootstrap(fit, kind, interval, Refits.joined(parts), cases.groups if cases else None)
+    found = Bootstrap(fit, kind, interval, Refits.joined(parts), scheme.groups)
     if found.succeeded.mean() < 0.5:
         raise ModelError(
             f"Most refits found no maximum ({found.tally}), so the rest are no guide. "

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pointfit.estimation.cornering import has_kinks
+from pointfit.estimation.degeneracy import Degeneracy
 from pointfit.estimation.findings import rough_status
 from pointfit.estimation.information import frame
 from pointfit.estimation.jumps import scan_jumps
@@ -21,12 +22,12 @@ class Refits:
 
     x: Array
     statuses: list[str]
-    irregular: dict[int, Solution] = field(default_factory=dict)
+    irregular: dict[int, Degeneracy] = field(default_factory=dict)
 
     @classmethod
     def joined(cls, parts: Sequence["Refits"]) -> "Refits":
         statuses: list[str] = []
-        irregular: dict[int, Solution] = {}
+        irregular: dict[int, Degeneracy] = {}
         for part in parts:
             irregular |= {len(statuses) + i: found for i, found in part.irregular.items()}
             statuses += part.statuses
@@ -54,7 +55,8 @@ def refit_each(solution: Solution, objectives: Sequence[Objective]) -> Refits:
         refits.statuses[i] = rough_status(solution, found)
         if found.geometry.limits or found.geometry.ridges:
             face = solution.face.on(objective)
-            refits.irregular[i] = Solution.observed(solution.problem, face, found, solution.anchor)
+            own = Solution.observed(solution.problem, face, found, solution.anchor)
+            refits.irregular[i] = own.degeneracy
     return refits
 
 

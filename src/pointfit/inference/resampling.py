@@ -1,6 +1,7 @@
 """The data sets of a bootstrap, each with its own random stream, and their refits in order."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from itertools import batched
 from typing import Any
 
@@ -11,21 +12,49 @@ from pointfit.estimation.solution import Solution
 from pointfit.inference.refits import Refits, can_batch, refit_each, refit_weighted
 from pointfit.inference.sandwich import cluster_codes, require_units
 from pointfit.numerics.types import Array
+from pointfit.objective.base import Objective
+from pointfit.objective.threads import in_parallel
 
 _LARGEST_BATCH = 128
 
+type Job = tuple[int, np.random.Generator]  # how many data sets to make, and from which stream
 
-class Cases:
+
+class Scheme(ABC):
+    """A way to make new data sets. The solution and `settings` are enough to make it again."""
+
+    groups: Array | None = None  # the cluster of each unit
+    is_stateless = False  # whether jobs may run on several threads at once
+    _batch = 1
+
+    def __init__(self, solution: Solution, *settings: Any) -> None:
+        self.solution, self.settings = solution, settings
+
+    def jobs(self, draws: int, rng: np.random.Generator) -> list[Job]:
+        sizes = np.diff([*range(0, draws, self._batch), draws])
+        return list(zip(sizes, rng.spawn(len(sizes)), strict=True))
+
+    @abstractmethod
+    def run(self, job: Job) -> Refits: ...
+
+    @abstractmethod
+    def run_all(self, jobs: Sequence[Job]) -> Iterator[Refits]:
+        """In order, on this machine's cores."""
+
+
+class Cases(Scheme):
     """Rows or clusters drawn with replacement, as new weights for the fit's own objective."""
 
     def __init__(self, solution: Solution, cluster: Any) -> None:
-        self.solution, objective = solution, solution.face.objective
-        self.groups: Array | None = None
+        super().__init__(solution, cluster)
+        objective = solution.face.objective
+        self.is_stateless = objective.is_stateless
         if (own := objective.resampler(cluster)) is not None:
             (self._draw, cases), self._batch = own, _LARGEST_BATCH
         else:
             self._draw, cases = self._weights, self._count(cluster)
             self._batch = int(np.clip(2**16 // objective.units, 1, _LARGEST_BATCH))
+        self._batch = self._batch if can_batch(solution) else 1
         what = "rows" if cluster is None else "clusters"
         require_units(solution, cases, len(solution.smooth.free), what)
 
@@ -54,13 +83,11 @@ class Cases:
             return _times_drawn(count, objective.units, rng)
         return rng.multinomial(int(weights.sum()), weights / weights.sum(), count).astype(float)
 
-    def refits(self, draws: int, rng: np.random.Generator) -> Iterator[Refits]:
-        batch = self._batch if can_batch(self.solution) else 1
-        sizes = np.diff([*range(0, draws, batch), draws])
-        return self.solution.face.objective.each(
-            lambda job: refit_weighted(self.solution, self._draw(*job)),
-            list(zip(sizes, rng.spawn(len(sizes)), strict=True)),
-        )
+    def run(self, job: Job) -> Refits:
+        return refit_weighted(self.solution, self._draw(*job))
+
+    def run_all(self, jobs: Sequence[Job]) -> Iterator[Refits]:
+        return (in_parallel if self.is_stateless else map)(self.run, jobs)
 
 
 def _times_drawn(count: int, size: int, rng: np.random.Generator) -> Array:
@@ -68,12 +95,27 @@ def _times_drawn(count: int, size: int, rng: np.random.Generator) -> Array:
     return np.bincount(picks.ravel(), minlength=count * size).reshape(count, size).astype(float)
 
 
-def simulated(solution: Solution, draws: int, rng: np.random.Generator) -> Iterator[Refits]:
-    """Graphs are not safe to read from threads, so a few data sets are made ahead of each round."""
-    problem, objective = solution.problem, solution.face.objective
-    problem.require_in_memory("A parametric bootstrap")
-    # Threads repay their cost only when a refit spends its time inside NumPy.
-    run = objective.each if objective.costly else map
-    for streams in batched(rng.spawn(draws), 8):
-        problems = [problem.with_responses(problem.simulate(solution.x, own)) for own in streams]
-        yield from run(lambda other: refit_each(solution, [other.objective]), problems)
+class Simulations(Scheme):
+    """Responses drawn from the fitted model."""
+
+    def __init__(self, solution: Solution) -> None:
+        solution.problem.require_in_memory("A parametric bootstrap")
+        super().__init__(solution)
+
+    def _simulated(self, job: Job) -> Objective:
+        problem = self.solution.problem
+        return problem.with_responses(problem.simulate(self.solution.x, job[1])).objective
+
+    def _refit(self, objective: Objective) -> Refits:
+        return refit_each(self.solution, [objective])
+
+    def run(self, job: Job) -> Refits:
+        return self._refit(self._simulated(job))
+
+    def run_all(self, jobs: Sequence[Job]) -> Iterator[Refits]:
+        objective = self.solution.face.objective
+        # Threads repay their cost only when a refit spends its time inside NumPy.
+        each = in_parallel if objective.costly and objective.is_stateless else map
+        # Graphs are not safe to read from threads, so a few data sets are made ahead of each round.
+        for some in batched(jobs, 8):
+            yield from each(self._refit, list(map(self._simulated, some)))

@@ -176,10 +176,13 @@ class Path:
             if np.isfinite(depth) and s not in self.rough:
                 points.append((s, depth))
             estimate = _interpolate(points, wanted)
+            if abs(depth - wanted) < 1e-6:
+                return s, "ok"
             if (
                 abs(depth - wanted) < 3e-3
                 and inside - 1e-9 <= estimate <= outside + 1e-9
                 and abs(estimate - s) < 0.01 * s
+                and _knows_slope(points, wanted)
             ):
                 return estimate, "ok"
             if outside - inside < 1e-9 * min(outside, _FARTHEST) + 1e-12:
@@ -213,6 +216,12 @@ def _has_levelled(depths: list[float], wanted: float) -> bool:
         return False
     last = abs(depths[-1] - depths[-2])
     return last < 0.3 * abs(depths[-2] - depths[-4]) and last < (wanted - depths[-1]) / 12
+
+
+def _knows_slope(points: list[tuple[float, float]], wanted: float) -> bool:
+    """Whether a second point is near too, or the profile is as its standard error says."""
+    s, depth = points[-1]
+    return abs(s - depth) < 0.1 * depth or sum(abs(d - wanted) < 0.3 for _, d in points) > 1
 
 
 def _interpolate(points: list[tuple[float, float]], wanted: float) -> float:

@@ -218,7 +218,7 @@ class _Bordered(Factor):
 
 class _Qdldl(Factor):
     def __init__(self, pattern: Pattern, values: Array) -> None:
-        self.pattern = pattern
+        self.pattern, self._values = pattern, values
         starts = np.searchsorted(pattern.cols, np.arange(pattern.size + 1))
         upper = sparse.csc_matrix((values, pattern.rows, starts), shape=(pattern.size,) * 2)
         try:
@@ -230,6 +230,10 @@ class _Qdldl(Factor):
             raise linalg.LinAlgError
         self.place = np.argsort(self.order)
         self.pivots = self.ordered_pivots[self.place]
+
+    def __reduce__(self) -> tuple[type, tuple[Pattern, Array]]:
+        """QDLDL's solver cannot be pickled."""
+        return _Qdldl, (self.pattern, self._values)
 
     def solve(self, right: Array) -> Array:
         if right.ndim == 1:

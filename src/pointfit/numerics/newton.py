@@ -9,7 +9,7 @@ from pointfit.numerics.curvature import Curvature, DenseCurvature, curvature_at
 from pointfit.numerics.types import Array, Derivatives, Surface
 
 TOLERANCE = 1e-12  # squared distance from the maximum, in standard errors
-PROBE_LENGTH = 2e-3  # in standard errors
+_PROBE_LENGTH = 2e-3  # in standard errors
 _FARTHEST = 300.0  # on a log scale, where squares start to overflow
 
 
@@ -108,11 +108,16 @@ def _advance(
         if bends and -np.inf < at.value - start.value < 0.7 * promised > 100 * floor:
             step, at = _corrected(surface, z, here, step, at)
         gain = at.value - start.value
+        if max(promised, abs(gain)) < 1e-8 and at.gradient is not None:
+            # Rounding hides so small a gain in the values, but not in the slopes.
+            gain = max(gain, step @ (start.gradient + at.gradient) / 2)
         if np.isfinite(gain) and gain > 0.05 * promised - 4 * floor:
             break
         if not promised > floor:
             return None
-        radius, hopeful = length / (4 if gain > -1e3 * promised else 16), False
+        # On a tail that is nearly straight, the promise can be absurd beside the value itself.
+        absurdity = promised / (abs(start.value) + 1e3)
+        radius, hopeful = length / max(4 if gain > -1e3 * promised else 16, absurdity), False
     else:
         return None
     if promised > 100 * floor:
@@ -207,19 +212,15 @@ def is_quadratic(surface: Surface, summit: Summit, direction: Array | None = Non
         return True
     shortest = min(0.3, max(30 * np.sqrt(here.decrement), 10 * summit.noise))
     # The long probe rides out rounding; the short one admits a maximum that is very near a limit.
-    lengths = dict.fromkeys(max(shortest, length) for length in (PROBE_LENGTH, 2e-5))
+    lengths = dict.fromkeys(max(shortest, length) for length in (_PROBE_LENGTH, 2e-5))
     return any(_passes_probe(surface, summit, here, direction, length) for length in lengths)
-
-
-def probe_signs(size: int) -> Array:
-    return np.random.default_rng(0).choice([-1.0, 1.0], size)
 
 
 def _passes_probe(
     surface: Surface, summit: Summit, here: Curvature, direction: Array | None, length: float
 ) -> bool:
     z = summit.z
-    signs = probe_signs(len(z))
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], len(z))
     step = length * (here.whiten(signs) if direction is None else direction)
     if np.any(np.abs(step) > surface.stride):
         return False

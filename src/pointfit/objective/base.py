@@ -1,7 +1,7 @@
 """What estimation and inference need from the function that they maximise."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from pointfit.numerics.types import Array, Derivatives
 
 if TYPE_CHECKING:
     from pointfit.objective.corners import Corner
+    from pointfit.objective.expansion import Expansion
 
 
 class Objective(ABC):
@@ -27,6 +28,7 @@ class Objective(ABC):
     precision: float
     work: float  # rough cost of one Hessian, in floating-point operations
     is_concave = False
+    is_stateless = False  # whether threads may evaluate it at once
     batches = False  # whether `evaluate` takes several points at once
 
     @property
@@ -82,6 +84,10 @@ class Objective(ABC):
         """A start as good as `x` whose derivatives are known already, or else `x`."""
         return x
 
+    def expansion(self, x: Array) -> "Expansion | None":
+        """If every evaluation is a pass over a disk: a cheap stand-in that is exact at `x`."""
+        return None
+
     def score_sums(
         self, x: Array, basis: Array, cluster: Any
     ) -> "tuple[Array, Array, float, list[Array]] | None":
@@ -105,10 +111,6 @@ class Objective(ABC):
     def integration(self, x: Array) -> tuple[str, list[Finding]]:
         """How any effects are integrated out, and any doubt about its accuracy at `x`."""
         return "", []
-
-    def each[T, R](self, function: Callable[[T], R], jobs: Sequence[T]) -> Iterator[R]:
-        """Run jobs that each refit this objective, in order, and in parallel if that is safe."""
-        return map(function, jobs)
 
     def audit(self, x: Array) -> bool:
         """Check the derivatives at `x`; return True if some were wrong and have been replaced."""

@@ -16,6 +16,7 @@ class Total(Term):
 
     def __init__(self, whole: Term) -> None:
         self.whole, self.count, self.size, self.depends = whole, 1, whole.size, whole.depends
+        self.is_stateless = whole.is_stateless
 
     def rows(self, x: Array) -> Array:
         return self.whole.rows(x).sum(-1, keepdims=True)
@@ -44,6 +45,7 @@ class Composite(Term):
         direct = outer.depends[outer.depends < self.size]
         self.depends = np.unique(np.concatenate([direct, *(term.depends for term in inner)]))
         self.work = outer.work + sum(term.work for term in inner)
+        self.is_stateless = all(term.is_stateless for term in inner)
 
     @property
     def precision(self) -> float:

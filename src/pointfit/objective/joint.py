@@ -1,6 +1,6 @@
 """The plain log density of a model: the sum of its terms."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -113,6 +113,7 @@ class Joint(Objective):
         self.row_weights = [part.row_weights(weights) for part in parts]
         self.work = sum(part.term.work + _CALL for part in parts)
         self.batches = all(part.term.batches for part in parts)
+        self.is_stateless = all(part.term.is_stateless for part in parts)
         self._corners: list[Corner] | None = None
 
     @property
@@ -199,10 +200,6 @@ class Joint(Objective):
                 for corner in find_corners(part.term, x)
             ]
         return self._corners
-
-    def each[T, R](self, function: Callable[[T], R], jobs: Sequence[T]) -> Iterator[R]:
-        stateless = all(isinstance(part.term, RowTerm) for part in self.parts)
-        return in_parallel(function, jobs) if stateless else map(function, jobs)
 
     def audit(self, x: Array) -> bool:
         return sum(part.term.audit(x) for part in self.parts) > 0

@@ -27,7 +27,7 @@ from pointfit.objective.term import (
     span,
     widened,
 )
-from pointfit.objective.threads import in_parallel
+from pointfit.objective.threads import cross_product, in_parallel
 
 _BLOCK_ENTRIES = 2**20
 _ALL = slice(None)
@@ -39,7 +39,7 @@ class RowTerm(Term):
     A channel is one parameter (`scalars` maps it to its position) or a sum of `designs`.
     """
 
-    takes_cheaply = True
+    takes_cheaply = is_stateless = True
 
     def __init__(
         self,
@@ -223,10 +223,13 @@ class RowTerm(Term):
         ]
 
     def _products(self, keys: tuple[Key, ...], table: Array, matrices: list[Matrix]) -> list[Any]:
-        found = [table[1 + d.channel] @ m for d, m in zip(self.designs, matrices, strict=True)]
+        def total(place: int, matrix: Matrix) -> Array:
+            return cross_product(table[place].T, matrix)
+
+        found = [total(1 + d.channel, m) for d, m in zip(self.designs, matrices, strict=True)]
         for place, a, b in self._pairs if len(keys[-1]) == 2 else ():
             if b < 0:
-                found.append((table[place] @ matrices[a])[..., None])
+                found.append(total(place, matrices[a])[..., None])
             else:
                 found.append(weighted_product(matrices[a], table[place], matrices[b]))
         return found
@@ -246,12 +249,14 @@ class RowTerm(Term):
         """Turn the designs before multiplying, which halves the digits lost to collinearity."""
         shape = (table.shape[-1], basis.shape[1])
         turned = [np.broadcast_to(c.T, shape) for c in self.channels(basis.T, matrices)]
-        gradient = sum((table[1 + k] @ own for k, own in enumerate(turned)), np.zeros(shape[1]))
+        pulls = (cross_product(table[1 + k], own) for k, own in enumerate(turned))
+        gradient = sum(pulls, np.zeros(shape[1]))
         half = np.zeros((shape[1], shape[1]))
         for k, own in enumerate(turned):
             seconds = [(key[1], w) for key, w in zip(keys, table, strict=True) if key[:-1] == (k,)]
             if seconds:
-                half += own.T @ sum(turned[c] * (w / (1 + (c == k)))[:, None] for c, w in seconds)
+                bent = sum(turned[c] * (w / (1 + (c == k)))[:, None] for c, w in seconds)
+                half += cross_product(own, bent)
         return [gradient, half + half.T]
 
     def jacobian(self, x: Array) -> Matrix:

@@ -91,6 +91,7 @@ class Term(ABC):
     size: int
     depends: Array
     batches = False  # whether `evaluate` takes several points at once
+    is_stateless = False  # whether threads may evaluate it at once
     takes_cheaply = False  # whether some of its rows cost less than all
     work = 0.0  # rough cost of one Hessian, in floating-point operations
 

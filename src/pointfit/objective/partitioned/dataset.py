@@ -8,7 +8,8 @@ from typing import Any
 from pointfit.errors import ModelError
 from pointfit.objective.partitioned.alignment import Chunks
 from pointfit.objective.partitioned.recipe import Recipe, Rows
-from pointfit.objective.partitioned.survey import Survey, combined, fingerprint
+from pointfit.objective.partitioned.survey import Survey
+from pointfit.objective.partitioned.sweeps import combined, fingerprint
 from pointfit.objective.partitioned.table import Merge, Table
 
 _STREAMED = 4  # partitions whose results are held at once

@@ -11,11 +11,11 @@ from pointfit.errors import ModelError
 from pointfit.numerics.types import Array, Derivatives
 from pointfit.objective.base import Objective
 from pointfit.objective.corners import Corner
+from pointfit.objective.expansion import Expansion
 from pointfit.objective.joint import Joint, embedded, restrict
 from pointfit.objective.partitioned.clusters import score_sums
 from pointfit.objective.partitioned.dataset import Partition
 from pointfit.objective.partitioned.independence import Probe
-from pointfit.objective.partitioned.lookahead import Lookahead
 from pointfit.objective.partitioned.recipe import WEIGHTS
 from pointfit.objective.partitioned.resampling import Resample, Resampler
 from pointfit.objective.partitioned.sums import THINNING, Sums
@@ -50,7 +50,7 @@ class Partitioned(Objective):
     """
 
     def __init__(self, sums: Sums, sample: Joint, probe: Probe, start: Array | None = None) -> None:
-        self._start, self._ahead = start, Lookahead(sums)
+        self._start = start
         self.sums, self.sample, self.probe = sums, sample, probe
         self.parts, self.row_weights, self.constant = (
             sample.parts,
@@ -82,14 +82,9 @@ class Partitioned(Objective):
             return Derivatives(-np.inf)  # what the sample rules out needs no pass
         basis = embedded(basis, free, self.size)
         priors = [part.term.evaluate(x, order, None, basis) for part in self._priors]
-        is_ordinary = basis is None and x.ndim == 1 and not self.sums.resamples
-        rows = self._ahead.at(x, order, free) if is_ordinary else self.sums.at(x, order, basis)
-        total = add_up([rows, *priors])
+        total = add_up([self.sums.at(x, order, basis), *priors])
         total = total._replace(value=total.value + self.constant)
-        total = total if basis is not None else restrict(total, free)
-        if is_ordinary and order == 2:
-            self._ahead.note(total, free)
-        return total
+        return total if basis is not None else restrict(total, free)
 
     def value(self, x: Array) -> float:
         priors = sum(part.term.evaluate(x, 0).value for part in self._priors)
@@ -141,7 +136,18 @@ class Partitioned(Objective):
         # Two samples' maxima differ by half a chi-squared, times the weight that their rows carry.
         carried = self.sums.dataset.survey.weight * (1 / self.sample.units + THINNING / self.units)
         chance = carried * special.chdtri(self.size, 1e-4) / 2
-        return self._start if self.sample.value(x) - self.sample.value(self._start) < chance else x
+        top = self.sample.value(x)
+        drops = [top - self.sample.value(x + share * (self._start - x)) for share in (1, 0.5)]
+        # Another maximum that is just as high would have a valley between.
+        return self._start if drops[0] < chance and drops[1] < chance / 2 else x
+
+    def expansion(self, x: Array) -> Expansion | None:
+        if self.sums.resamples or not np.isfinite(self.sample.value(x)):
+            return None
+        exact = self.sums.at(x, 2, None)
+        if not np.isfinite(exact.value):
+            return None
+        return Expansion(self.sample, x, exact, self.sums.remember)
 
     def corners(self, x: Array) -> list[Corner]:
         """The sample's walls serve: a maximum on them that all rows allow is the true one."""
@@ -159,5 +165,4 @@ class Partitioned(Objective):
             self.probe.check_rows([x])
         if replaced := self.sample.audit(x):
             self.sums.distrust()
-            self._ahead = Lookahead(self.sums)
         return replaced

@@ -123,7 +123,7 @@ class PartitionedProblem(Problem):
             start = None
         else:
             sums.remember(start, survey.sums)
-        whole = Partitioned(sums, sample, self._probe, start if sample.is_concave else None)
+        whole = Partitioned(sums, sample, self._probe, start)
         per_row = np.round(self.assembly.nobs / self._sample.rows.counts.sum())
         self.assembly = replace(self.assembly, joint=whole, nobs=float(per_row * survey.weight))  # type: ignore[arg-type]
         self.objective = self.unintegrated = whole

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from pointfit.objective.partitioned.recipe import Recipe, Rows
 from pointfit.objective.partitioned.resampling import Clusterwise, Resample, Rowwise
 from pointfit.objective.term import add_up
 
-THINNING = 20  # a head start comes from one partition in this many
+THINNING = 25  # a head start comes from one partition in this many
 _REMEMBERED = 4
 _CHEAP_HESSIAN = 5000  # operations for each row; reading the row takes about as long
 
@@ -60,15 +59,6 @@ class HeadStart:
         except ModelError:
             return None  # the checks that follow the survey explain it better
         return found if np.isfinite(found.value) else None
-
-
-def _pair(x: Array, nearby: Array, audit: bool, partition: Partition) -> list[Derivatives]:
-    with partition.recipe.likelihood(partition.rows) as joint:
-        return [_checked(joint, x, 2, None, audit), _at(joint, nearby, 1, None, audit)]
-
-
-def _add_pairs(pairs: list[list[Derivatives]]) -> list[Derivatives]:
-    return [add_up(list(own)) for own in zip(*pairs, strict=True)]
 
 
 def _at(joint: Joint, x: Array, order: int, basis: Array | None, audit: bool) -> Derivatives:
@@ -136,12 +126,6 @@ class Sums:
         self._known.move_to_end(x.tobytes())
         if len(self._known) > _REMEMBERED:
             self._known.popitem(last=False)
-
-    def read_pair(self, x: Array, nearby: Array) -> Derivatives:
-        """In one pass, learn the Hessian at `x` and return the gradient `nearby`."""
-        here, there = self.dataset.reduce(partial(_pair, x, nearby, self.audit), _add_pairs)
-        self.remember(x, here)
-        return there
 
     def value(self, x: Array) -> float:
         """With no pass, if `x` is within Newton's last, tiny step of a known point."""

@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from pointfit.errors import ModelError
 from pointfit.graph.binding import order_free_sum
@@ -15,12 +14,12 @@ from pointfit.numerics.types import Array, Derivatives
 from pointfit.objective.assembly import NO_WEIGHT, check_weights
 from pointfit.objective.partitioned.alignment import Chunks, stacked
 from pointfit.objective.partitioned.recipe import Recipe, Rows
+from pointfit.objective.partitioned.sweeps import combined, extreme_rows, fingerprint
 from pointfit.objective.partitioned.table import Table
 from pointfit.objective.term import add_up
 
 SAMPLE_ROWS = 250_000
 _SAMPLE_VALUES = 2**22
-_WORD = 2**64
 
 type Errand = Callable[[Rows], Derivatives | None]  # a sum to take while the rows are at hand
 
@@ -46,13 +45,8 @@ class Picked:
         """The rows with each column's lowest and highest values."""
         if not len(self.numbers):
             return self
-        tables = [
-            np.asarray(array.sum(1)) if sparse.issparse(array) else array.reshape(len(array), -1)
-            for array in self.rows.arrays.values()
-        ]
-        # NumPy would copy a whole table for each search; one column's copy stays in the cache.
-        columns = (np.array(column) for table in tables for column in table.T)
-        return self.take(np.unique([(own.argmin(), own.argmax()) for own in columns]))
+        found = [extreme_rows(array) for array in self.rows.arrays.values()]
+        return self.take(np.unique(np.concatenate(found)))
 
 
 @dataclass(frozen=True)
@@ -75,25 +69,9 @@ class Survey:
     @cached_property
     def sample(self) -> Picked:
         """With the extremes, it has the signs, rare indicators and supports of the whole."""
-        both = Picked.joined([self.drawn, self.extremes], (0, 0))
-        return both.take(np.unique(both.numbers, return_index=True)[1])
-
-
-def fingerprint(rows: Rows) -> int:
-    """A sum of each row's hash, so that the order and partitioning of the rows do not matter."""
-    hashes, total = np.zeros(len(rows), np.uint64), 0
-    arrays: list[Any] = [*rows.arrays.values(), *([] if rows.weights is None else [rows.weights])]
-    for array in arrays:
-        values = np.asarray(array.sum(1)) if sparse.issparse(array) else array
-        bits = values.view(f"u{values.itemsize}")
-        hashes += bits.sum(tuple(range(1, bits.ndim)), dtype=np.uint64)
-        hashes = (hashes ^ (hashes >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
-        total += int(np.count_nonzero(values < 0))  # two sign bits in a row cancel
-    return (total + int(hashes.sum())) % _WORD
-
-
-def combined(fingerprints: list[int]) -> int:
-    return sum(fingerprints) % _WORD
+        drawn, wanted = self.drawn.numbers, self.extremes.numbers  # both ascend
+        missed = np.flatnonzero(drawn.take(drawn.searchsorted(wanted), mode="clip") != wanted)
+        return Picked.joined([self.drawn, self.extremes.take(missed)], (0, 0))
 
 
 def _check_weights(weights: Array) -> None:
@@ -118,10 +96,15 @@ def _survey(
 ) -> Survey:
     rows = recipe.read(chunks)
     binding, counts = recipe.bind(rows.arrays), rows.counts
-    reject_unusable(binding)
-    _check_weights(counts)
     live = Picked(rows, np.arange(len(rows)))
-    live = live if counts.all() else live.take(np.flatnonzero(counts))
+    extremes = live.extremes()
+    # The extremes hold a NaN if any row does. Shared arrays are checked with the sample.
+    if not all(np.isfinite(array.sum()) for array in extremes.rows.arrays.values()):
+        reject_unusable(binding)
+    if rows.weights is not None:
+        _check_weights(counts)
+        if not counts.all():
+            extremes = (live := live.take(np.flatnonzero(counts))).extremes()
     by_row = [own for own in binding.responses.values() if own.shape[:1] == counts.shape]
     return Survey(
         len(rows),
@@ -130,7 +113,7 @@ def _survey(
         sum(order_free_sum(values, rows.weights) for values in by_row),
         fingerprint(rows),
         _draw(live, shares, index),
-        live.extremes(),
+        extremes,
         errand(rows) if errand else None,
     )
 
