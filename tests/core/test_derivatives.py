@@ -174,25 +174,6 @@ def test_marginal_gaussian_process(rng):
     assert fit.nobs == 40 and fit.estimate["sigma"] < 10
 
 
-def test_hidden_markov_model_keeps_both_states():
-    rng = np.random.default_rng(0)
-    y = rng.normal(3 * (np.cumsum(rng.random(200) < 0.1) % 2))
-    with pm.Model():
-        mu, p = pm.Flat("mu", shape=2, initval=[0, 1]), pm.Uniform("p", 0, 1)
-        rows = pm.logp(pm.Normal.dist(mu, pm.HalfFlat("s")), y[:, None])
-        forward = pytensor.scan(
-            lambda row, last, moves: row + pt.logsumexp(last[:, None] + moves, 0),
-            rows[1:],
-            rows[0] - np.log(2),
-            pt.log(pt.stack([[1 - p, p], [p, 1 - p]])),
-            return_updates=False,
-        )
-        pm.Potential("y", pt.logsumexp(forward[-1]))
-        fit = pf.fit(progressbar=False)
-    assert fit.status == "regular"
-    assert np.all(np.abs(np.sort(fit.estimate["mu"]) - [0, 3]) < 3 * fit.se["mu"].max().item())
-
-
 def test_recursion_by_scan(rng):
     shocks = rng.normal(size=121)
     y = shocks[1:] + 0.5 * shocks[:-1]

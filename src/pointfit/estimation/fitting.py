@@ -14,13 +14,13 @@ from pointfit.estimation.findings import describe, explain, status_of
 from pointfit.estimation.frugal import certify_frugally
 from pointfit.estimation.hierarchy import reject_unintegrated_effects
 from pointfit.estimation.information import past_kinks
+from pointfit.estimation.placing import Layout
 from pointfit.estimation.posing import pose
 from pointfit.estimation.preparation import build_face, prepare
 from pointfit.estimation.progress import progress
 from pointfit.estimation.result import Description, Fit, Mode
 from pointfit.estimation.search import Search, search
 from pointfit.estimation.solution import Solution
-from pointfit.estimation.starts import Variables
 from pointfit.estimation.verdict import Failure
 from pointfit.graph.covariates import covariates
 from pointfit.graph.labels import as_dataset
@@ -109,7 +109,7 @@ def fit(
         reject_unintegrated_effects(problem, face, face.point(z))
         # New data for a model that has been fitted before are a refit, which Newton does alone.
         is_refit = data is not None and problem.graph.memo.get("fitted", False)
-        found = search(face, z, Variables.of(problem), starts, generator(random_seed), is_refit)
+        found = search(face, z, Layout(problem), starts, generator(random_seed), is_refit)
         problem.graph.memo["fitted"] = True
         return conclude(problem, face, found)
 

@@ -7,8 +7,9 @@ from typing import Any
 import pymc as pm
 
 from pointfit.errors import ModelError
+from pointfit.estimation.placing import Layout
 from pointfit.estimation.preparation import prepare
-from pointfit.estimation.starts import Variables, rescale
+from pointfit.estimation.starts import rescale
 from pointfit.graph.binding import bind
 from pointfit.numerics.curvature import curvature_at
 from pointfit.numerics.newton import ascend, is_quadratic
@@ -30,7 +31,7 @@ def _near_maximum(problem: Problem) -> Array | None:
         return None
     face, z = prepare(problem, {})
     rough = face.on(sample)
-    summit = ascend(rough, rescale(rough, z, Variables.of(problem).with_units), iterations=30)
+    summit = ascend(rough, rescale(rough, z, Layout(problem).with_units), iterations=30)
     if not (summit.converged and is_quadratic(rough, summit)):
         return None
     here = curvature_at(face, summit.z)

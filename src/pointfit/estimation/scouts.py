@@ -1,21 +1,25 @@
 """Climbs from other starts, for as long as the evidence of other maxima and the cost allow."""
 
 from collections.abc import Iterator
-from itertools import count, islice
+from functools import cached_property
+from itertools import count
 
 import numpy as np
 
 from pointfit.estimation.cornering import has_kinks
-from pointfit.estimation.geometry import FAR
-from pointfit.estimation.starts import Variables, from_data, rescale
+from pointfit.estimation.placing import Layout, Placer
+from pointfit.estimation.scatter import scatter
+from pointfit.estimation.starts import rescale, with_scales_held
 from pointfit.estimation.verdict import Failure, Maximum, certify, local_ascent
 from pointfit.numerics.curvature import DenseCurvature
-from pointfit.numerics.newton import ascend, rounding_noise
+from pointfit.numerics.newton import ascend, is_quadratic, rounding_noise
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Face
 
 _TIE = 1e-6
 _USUAL, _RUGGED, _DESPERATE = 7, 60, 120  # scouts: at first, among several modes, with none yet
+_PATIENCE = 15  # scouts that find nothing better
+_NEAR = 0.3  # below a known maximum, where a scout that is heading for it may stop
 _ON_A_SAMPLE = 3  # at first, when the rows are so many that a subsample stands in for them
 _WORK = 2e9  # floating-point operations for all scouts, at 15 Hessians each
 
@@ -27,15 +31,16 @@ class Scouts:
         self,
         face: Face,
         anchor: Array,
-        variables: Variables,
+        layout: Layout,
         rng: np.random.Generator,
         is_sample: bool = False,
     ) -> None:
-        self.face, self.anchor, self.variables, self.rng = face, anchor, variables, rng
+        self.face, self.anchor, self.layout, self.rng = face, anchor, layout, rng
         self.start, self.logarithmic = anchor[face.free], np.isfinite(face.stride)
         self.maxima: list[Maximum] = []
         self.failures: list[Failure] = []
         self._usual = _ON_A_SAMPLE if is_sample else _USUAL
+        self._heights: list[float] = []  # that each scout reached
         self._is_kinked = has_kinks(face, anchor)
 
     def add(self, found: Maximum | Failure) -> None:
@@ -96,9 +101,19 @@ class Scouts:
         typical = np.median(new) < np.median(old) + 0.75
         return bool(0 < peaks < min(max(5, 0.02 * len(new)), len(new) / 4) and typical)
 
+    @cached_property
+    def _placer(self) -> Placer:
+        return Placer(self.face, self.anchor, self.layout, self.rng)
+
     def usual_count(self) -> int:
-        objective = self.face.objective
-        return 0 if objective.is_concave else min(self._affordable(), self._usual)
+        """However costly the model, components and length scales always get a second look."""
+        if self.face.objective.is_concave:
+            return 0
+        placer = self._placer
+        has_length = any(dial.role.power and not dial.role.centre for dial in placer.dials)
+        least = 2 * placer.components if placer.components > 1 else int(has_length)
+        least = _USUAL if placer.is_periodic else min(least, _USUAL)
+        return max(min(self._affordable(), self._usual), least)
 
     def _affordable(self, effort: float = 1.0) -> int:
         size = len(self.face.free)
@@ -106,34 +121,75 @@ class Scouts:
         return int(effort * _WORK / (15 * work + 1)) if size else 0
 
     def _wanted(self) -> int:
+        usual = self.usual_count()
         if not self.maxima:
             explained = all(failure.culprit for failure in self.failures)
-            return min(self._affordable(5), 3 * _USUAL if explained else _DESPERATE)
+            return max(min(self._affordable(5), 3 * _USUAL if explained else _DESPERATE), 3 * usual)
         best = self.ranked()[0]
         if best.exact_fit or self.face.objective.is_concave:
             return 0
-        if not self.usual_count():
+        if not usual:
             # Too costly to scout as a rule, but a dead part is worth the effort.
             return min(self._affordable(50), _USUAL) if best.has_dead_part else 0
+        if not best.geometry.ridges and self._is_settled(best) and not self.stuck():
+            return usual
         uneven = any(found.value < best.value - 1e-4 for found in self.maxima)
         # A flat direction in a nonlinear parameter is often a component or a peak that died.
         held = np.setdiff1d(self.face.free, best.face.free)
         died = best.geometry.ridges and np.isin(held, self.face.objective.landmarks()[0]).any()
-        if uneven or died or self.stuck() is not None:
-            return min(self._affordable(5), _RUGGED)
-        return min(self._affordable(), self._usual)
+        if uneven or died or (best.is_degenerate and self._placer.dials) or self.stuck():
+            return max(min(self._affordable(5), _RUGGED), 3 * usual)
+        return usual
+
+    def begin(
+        self, z: Array, starts: int | None, iterations: int = 400
+    ) -> Maximum | Failure | None:
+        """Certify the climb from the user's start, unless it is irregular and soon beaten.
+
+        To walk along a dead component's flat directions takes longer than many scouts.
+        """
+        if starts is None and self.usual_count() and self._placer.components > 1:
+            edge, summit, _ = local_ascent(self.face, z, iterations=60)
+            if summit.value > -np.inf and not is_quadratic(edge, summit):
+                placed = (self._placer.start(None) for _ in range(3))
+                ends = (self._climb(own) for own in placed if own is not None)
+                for x, value, is_regular in ends:
+                    if is_regular and value > summit.value + 1:
+                        self.add(certify(self.face, x[self.face.free], self.anchor))
+                        return None
+            z = z if (end := edge.lift(summit.z)) is None else end[self.face.free]
+        self.add(found := certify(self.face, z, self.anchor, iterations))
+        return found
 
     def run(self, starts: int | None) -> None:
         if not self.maxima and starts != 1:
-            self.add(certify(self.face, self._with_scales_held(self.start), self.anchor))
-        leader, points = None, self._scatter(None)
-        for tried in count():
-            if tried >= (self._wanted() if starts is None else starts - 1):
-                return self._look_for_spikes()
-            if self.maxima and self.ranked()[0] is not leader:
-                leader = self.ranked()[0]
-                points = self._scatter(leader)
-            self.scout(next(points))
+            self.add(certify(self.face, with_scales_held(self.face, self.start), self.anchor))
+        points = self._starts()
+        while len(self._heights) < (self._wanted() if starts is None else starts - 1):
+            self._heights.append(self._scout(next(points)))
+        self._look_for_spikes()
+
+    def _is_settled(self, best: Maximum) -> bool:
+        """Whether many scouts since the first to reach it did no better, and several as well."""
+        hits = np.flatnonzero(np.abs(np.array(self._heights) - best.value) < _NEAR)
+        patience = max(_PATIENCE, 5 * self._placer.components)
+        return len(hits) > 4 and len(self._heights) - hits[0] > patience
+
+    def _starts(self) -> Iterator[Array]:
+        """Placed by the model's structure, if it has such, and otherwise scattered at random."""
+        known, scattered, placer = None, None, self._placer
+        for turn in count():
+            leader, has_rivals = self.ranked()[0] if self.maxima else None, len(self.maxima) > 1
+            is_doubtful = leader is None or has_rivals or leader.is_degenerate
+            is_doubtful, placed = is_doubtful or placer.is_periodic, None
+            if placer.dials and turn % 3 < 1 + (is_doubtful or placer.components > 1):
+                placed = placer.start(leader.x if leader and turn % 3 else None, is_doubtful)
+            if scattered is None or known != (id(leader), has_rivals):
+                known = id(leader), has_rivals
+                scattered = scatter(
+                    self.face, self.start, leader, is_doubtful, self.layout.grids, self.rng
+                )
+            yield next(scattered) if placed is None else placed
 
     def _look_for_spikes(self) -> None:
         """A prior may be unbounded at the edge of its support, where no scout happened to go."""
@@ -148,98 +204,38 @@ class Scouts:
             found = certify(self.face, points[np.argmax(values)], self.anchor, 30)
             self.failures += [found] if isinstance(found, Failure) and found.culprit else []
 
-    def _with_scales_held(self, z: Array) -> Array:
-        """The best point for the given scales, which therefore cannot collapse on the way."""
-        x = self.face.lift(z)
-        if x is None or self._is_kinked:
-            return z
-        held = self.face.holding(x, self.face.free[self.logarithmic])
-        x = held.lift(ascend(held, x[held.free], 1e-2, 20).z)
-        return z if x is None else x[self.face.free]
-
-    def _scatter(self, leader: Maximum | None) -> Iterator[Array]:
-        """An endless variety of starts, around the user's and around the best maximum so far."""
-        start, logarithmic, rng = self.start, self.logarithmic, self.rng
-        best = start if leader is None else self._ordinary(leader)
-        width = self._width(best)
-        informed = from_data(self.face, np.where(logarithmic & (start > best), start, best), rng)
-        yield np.where(logarithmic, start, 2 * start - best)
-        for turn in count():
-            noise, kind = rng.standard_normal(len(start)), turn % 7
-            if kind in (0, 2, 4):
-                moved = best + noise * width * {0: 1.0, 2: 3.0, 4: 8.0}[kind]
-            elif kind == 1:
-                moved = np.where(start == 0, noise * np.abs(best), start * np.exp(noise))
-            elif kind == 3:
-                some = rng.random(len(start)) < 0.6
-                moved = np.where(start == 0, best, start) * np.exp(2.5 * noise * some)
-            else:
-                moved = np.where(rng.random(len(start)) < 0.5, best, start) * (1 + 0.3 * noise)
-            scales = (start if kind % 2 else best) + noise * (1 + kind / 4)
-            z = np.where(logarithmic, scales, moved)
-            yield z if leader else self._with_scales_held(z)
-            is_doubtful = leader is None or len(self.maxima) > 1 or leader.is_degenerate
-            if is_doubtful or not turn:
-                yield from islice(informed, 1)
-            if is_doubtful and leader is not None:
-                yield from self._split(best, width)
-
-    def _split(self, best: Array, width: Array) -> Iterator[Array]:
-        """Make two of a mixture's components out of one: copy it, and part the copies."""
-        spans = [np.flatnonzero(np.isin(self.face.free, span)) for span in self.variables.spans]
-        sizes = [len(span) for span in spans if len(span) > 1 and not self.logarithmic[span].any()]
-        if sizes:
-            size, z = self.rng.choice(sizes), np.where(self.logarithmic, self.start, best)
-            pair = self.rng.choice(size, 2, replace=False)
-            for span in (span for span in spans if len(span) == size):
-                source = span[pair[0]]
-                apart = 0.0 if self.logarithmic[source] else 0.5 * width[source]
-                z[span] = best[span]
-                z[span[pair]] = best[source] + np.array([-apart, apart])
-            yield z
-
-    def _ordinary(self, leader: Maximum) -> Array:
-        """The maximum, with whatever went to a limit brought back."""
-        z, escape = leader.x[self.face.free], leader.geometry.escape
-        if escape is None:
-            return z
-        far = np.abs(FAR * escape[self.face.free]) > 0.1 * np.abs(z - self.start)
-        return np.where(far, self.start, z)
-
-    def _width(self, centre: Array) -> Array:
-        """The uncertainty that a single observation would leave."""
-        at, objective = self.face(centre, 2), self.face.objective
-        fallback = np.maximum(np.abs(centre), 1.0)
-        if not np.isfinite(at.value):
-            return fallback
-        rows = objective.units if objective.weights is None else objective.weights.sum()
-        width = np.sqrt(max(rows, 4) / np.abs(at.hessian.diagonal()))
-        return np.where(np.isfinite(width), width, fallback)
-
     def _is_near_known(self, z: Array, value: float) -> bool:
         for known in self.maxima:
             here, gap = known.summit.curvature, z - known.x[self.face.free]
-            level = known.is_regular and -1e-4 < known.value - value < 0.3
+            level = known.is_regular and -1e-4 < known.value - value < _NEAR
             if level and isinstance(here, DenseCurvature) and -gap @ here.at.hessian @ gap < 1:
                 return True
         return False
 
-    def scout(self, z: Array) -> None:
+    def _climb(self, z: Array) -> tuple[Array, float, bool]:
+        """Where a quick ascent ends, how high, and whether that looks like a new, regular mode."""
         face = edge = self.face
-        if not np.isfinite(face(z, 0).value):
-            return
-        if self.maxima:
-            z = rescale(face, z, self.variables.with_units)
         if self._is_kinked:
             edge, summit, _ = local_ascent(face, z, iterations=25)
         else:
             summit = ascend(face, z, 1e-7, 60, self._is_near_known)
         x, here = edge.lift(summit.z), summit.curvature
+        if x is None:
+            return self.anchor, -np.inf, False
+        is_mode = summit.converged and here is not None and here.plain
+        return x, summit.value, is_mode and (self._is_kinked or is_quadratic(face, summit))
+
+    def _scout(self, z: Array) -> float:
+        face = self.face
+        if not np.isfinite(face(z, 0).value):
+            return -np.inf
+        x, value, is_mode = self._climb(
+            rescale(face, z, self.layout.with_units) if self.maxima else z
+        )
         top = max((found.value for found in self.maxima), default=-np.inf) + _TIE
-        lesser_mode = summit.converged and here is not None and here.plain
-        if x is None or self._is_near_known(x[face.free], summit.value):
-            return
-        if summit.value > top or lesser_mode:
-            found = certify(face, x[face.free], self.anchor, 400 if summit.value > top else 10)
-            if isinstance(found, Failure) or found.value > top or not found.is_degenerate:
-                self.add(found)
+        if self._is_near_known(x[face.free], value) or not (value > top or is_mode):
+            return value
+        found = certify(face, x[face.free], self.anchor, 400 if value > top else 10)
+        if isinstance(found, Failure) or found.value > top or not found.is_degenerate:
+            self.add(found)
+        return found.value

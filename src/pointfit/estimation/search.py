@@ -8,8 +8,9 @@ from pointfit.estimation.climb import climb
 from pointfit.estimation.cornering import has_kinks
 from pointfit.estimation.frugal import certify_frugally
 from pointfit.estimation.jumps import scan_jumps
+from pointfit.estimation.placing import Layout
 from pointfit.estimation.scouts import Scouts
-from pointfit.estimation.starts import Variables, rescale
+from pointfit.estimation.starts import rescale
 from pointfit.estimation.verdict import Failure, Maximum, certify, local_ascent
 from pointfit.numerics.types import Array
 from pointfit.objective.base import Objective
@@ -31,23 +32,23 @@ class Search:
 def search(
     face: Face,
     z: Array,
-    variables: Variables,
+    layout: Layout,
     starts: int | None,
     rng: np.random.Generator,
     is_refit: bool = False,
 ) -> Search:
     pilot = face.objective.pilot()
     rough = face if pilot is None else face.on(pilot)
-    z = rescale(rough, z, variables.with_units)
+    z = rescale(rough, z, layout.with_units)
     anchor = face.point(z)
     rough.objective.audit(anchor)
     z = scan_jumps(rough, z)
     # find_MAP's methods assume a smooth surface, and a concave refit needs no second opinion.
     if not (has_kinks(rough, anchor) or (is_refit and rough.objective.is_concave)):
         z = climb(rough, z)
-    scouts = Scouts(rough, anchor, variables, rng, is_sample=pilot is not None)
+    scouts = Scouts(rough, anchor, layout, rng, is_sample=pilot is not None)
     if pilot is None:
-        scouts.add(certify(face, z, anchor))
+        scouts.begin(z, starts)
         scouts.run(starts)
     else:
         scouts = _finish_on_all_rows(face, _explore(face, scouts, z, starts), scouts)
@@ -68,17 +69,23 @@ def _approach(face: Face, sample: Objective, z: Array, otherwise: Array) -> Arra
 def _explore(face: Face, scouts: Scouts, z: Array, starts: int | None) -> list[Array]:
     """The best few points of the subsample, led by the one that the user's start reaches."""
     rough = scouts.face
-    origins = [_approach(face, rough.objective, z, scouts.anchor)]
-    if scouts.usual_count() if starts is None else starts > 1:
-        scouts.add(own := certify(rough, origins[0][face.free], scouts.anchor, 60))
-        scouts.run(starts)
-        origins += [found.x for found in scouts.ranked()[:3] if found is not own]
-    return origins
+    first = _approach(face, rough.objective, z, scouts.anchor)
+    if not (scouts.usual_count() if starts is None else starts > 1):
+        return [first]
+    own = scouts.begin(first[face.free], starts, 60)
+    scouts.run(starts)
+    found = [] if own is None else [(first, own.value)]
+    found += [(other.x, other.value) for other in scouts.ranked()[:3] if other is not own]
+    # What is this far behind on the sample will not lead on all the rows.
+    weights = rough.objective.weights
+    margin = (20 + 2 * len(z)) * (1 if weights is None else weights.mean())
+    best = max((other.value for other in scouts.maxima), default=-np.inf)
+    return [x for x, value in found if value >= best - margin]
 
 
 def _finish_on_all_rows(face: Face, origins: list[Array], pilot: Scouts) -> Scouts:
     anchor = pilot.anchor
-    scouts = Scouts(face, anchor, pilot.variables, pilot.rng)
+    scouts = Scouts(face, anchor, pilot.layout, pilot.rng)
     for x in origins:
         if (larger := face.objective.rehearsal()) is not None:
             x = _approach(face, larger, x[face.free], x)

@@ -1,30 +1,16 @@
 """Starting points: one with a positive density, in the right units, and others to try."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from pointfit.estimation.cornering import has_kinks
+from pointfit.numerics.newton import ascend
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Face
-from pointfit.objective.problem import Problem
 
 _MOST_SINGLE_MOVES = 12
 _WIDEST_UNITS = 70  # on a log scale; a scale that wants more is collapsing
-
-
-class Variables(NamedTuple):
-    """The coordinates of each variable, and of those that may be in the data's units."""
-
-    spans: list[Array]
-    with_units: list[Array]
-
-    @classmethod
-    def of(cls, problem: Problem) -> "Variables":
-        """A probability or correlation has none, and to rescale one can switch a state off."""
-        spans, start = problem.parameters.spans, problem.parameters.start
-        wide = [name for name in spans if np.abs(problem.support(name, start)).max(initial=0) > 1]
-        return cls(list(spans.values()), [spans[name] for name in wide])
 
 
 def moves_for(face: Face, spans: Sequence[Array], logarithmic: bool) -> list[Array]:
@@ -101,6 +87,16 @@ def from_data(face: Face, base: Array, rng: np.random.Generator) -> Iterator[Arr
         drawn = np.where(logarithmic, np.log(np.abs(values) + 1e-300), values)
         guesses[:, own] = np.where(kept, base[own], drawn)
         yield guesses[np.argmax(np.nan_to_num(face.values(guesses), nan=-np.inf, posinf=-np.inf))]
+
+
+def with_scales_held(face: Face, z: Array) -> Array:
+    """The best point for the given scales, which therefore cannot collapse on the way."""
+    x = face.lift(z)
+    if x is None or has_kinks(face, x):
+        return z
+    held = face.holding(x, face.free[np.isfinite(face.stride)])
+    x = held.lift(ascend(held, x[held.free], 1e-2, 20).z)
+    return z if x is None else x[face.free]
 
 
 def rescale(face: Face, z: Array, spans: Sequence[Array]) -> Array:

@@ -59,11 +59,12 @@ class Parameters:
         }
 
     def values(self, x: Array) -> dict[Variable, Array]:
-        own = {
-            self.graph.unknowns[n].value: x[self.spans[n]].reshape(self._shapes[n])
-            for n in self.names
-        }
+        own = {self.graph.unknowns[n].value: x[..., self.grid(n)] for n in self.names}
         return self.idle | own
+
+    def grid(self, name: str) -> Array:
+        """A variable's coordinates, in the shape of its unconstrained value."""
+        return self.spans[name].reshape(self._shapes[name])
 
     def coordinates(self, names: Any) -> Array:
         return np.concatenate(

@@ -108,19 +108,28 @@ def _kind(term: Any, seam: Seam, x: Array) -> str:
     if IMPOSSIBLE in (seam.under, seam.over) or _is_numerical(seam):
         return "wall"
     sample = term.take(np.unique(np.linspace(0, term.count - 1, 200).astype(int)))
+    jitter = np.random.default_rng(0).uniform(1e-3, 2e-3, len(x))
+    # A corner may have no size at the start, as when the change of slope there is zero.
+    kinds = {_kind_at(sample, seam, x + jitter * (np.abs(x) + least)) for least in (1e-9, 300)}
+    return next(kind for kind in ("jump", "kink", "wall") if kind in kinds)
+
+
+def _kind_at(sample: Any, seam: Seam, x: Array) -> str:
     core = row_core(sample)
     assert core is not None
-    jitter = np.random.default_rng(0).uniform(1e-3, 2e-3, len(x)) * (np.abs(x) + 1e-9)
-    there, arrived = _onto_seam(core, seam, _channels(sample, core, x + jitter), 12)
+    there, arrived = _onto_seam(core, seam, _channels(sample, core, x), 12)
     under, over = (_first_order(core, formula, there)[:, arrived] for formula in seam[1:])
     usable = np.isfinite(under + over).all(0)
     gap = np.abs(over - under)[:, usable]
     size = (np.abs(under) + np.abs(over))[:, usable]
-    if (gap[0] > 1e-2 + 1e-8 * size[0]).any():
+    turns = (gap[1:] > 1e-3 * size[1:] + 1e-9 * size[1:].max(0)).any(0)
+    # Where the formula plainly changes, any gap beyond rounding counts, whatever the units.
+    reach = (gap[1:] * np.abs(np.array(there)[:, arrived][:, usable])).sum(0)
+    if (gap[0] > np.where(turns, 1e-13 * size[0] + 1e-8 * reach, 1e-2 + 1e-8 * size[0])).any():
         # A threshold with no data in it is a change of formula, which the certificate will notice.
         reads_data = any(expr.op in ("column", "flag") for expr in ordered([seam.position]))
         return "jump" if reads_data else "wall"
-    return "kink" if (gap[1:] > 1e-3 * size[1:] + 1e-9 * size[1:].max(0)).any() else "wall"
+    return "kink" if turns.any() else "wall"
 
 
 def _is_numerical(seam: Seam) -> bool:
