@@ -8,6 +8,7 @@ from scipy import optimize, sparse, special
 from pointfit.estimation import separation
 from pointfit.numerics import special as ours
 from pointfit.numerics.cholesky import Pattern
+from pointfit.numerics.differences import GradientDifferencer
 from pointfit.numerics.newton import ascend
 from pointfit.numerics.piecewise import Corners, maximise_piecewise
 from pointfit.numerics.types import Derivatives
@@ -102,3 +103,14 @@ def test_unforced_signs_equal_those_of_one_program_on_all_rows(rng, monkeypatch)
     found = separation.unforced(lambda: iter(np.split(rows, 6)), heading, np.eye(5))
     assert found.tolist() == expected
     assert 0 < len(expected) < 5
+
+
+def test_differences_recover_from_steps_that_suited_a_very_stiff_point():
+    differencer, stride = GradientDifferencer(central=True), np.full(2, np.inf)
+
+    def hessian(bends, z):
+        return differencer.hessian(lambda at: -bends * (at - z), z, np.zeros(2), stride, 0, None)
+
+    for power in range(0, 81, 8):
+        hessian(np.array([1, 10.0**power]), np.zeros(2))
+    assert_allclose(hessian(np.ones(2), np.full(2, 700.0)), -np.eye(2), atol=1e-8)

@@ -1,5 +1,7 @@
 """Models with many local maxima, from PyMC's default start, against peers started at the truth."""
 
+from itertools import combinations
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -113,6 +115,18 @@ def test_change_point_between_levels_that_start_equal(unit):
     best = max(normal_loglik(np.append(a - a.mean(), b - b.mean())) for a, b in splits)
     with pm.Model():
         mean = pt.switch(x > pm.Flat("at"), pm.Flat("after"), pm.Flat("before"))
+        pm.Normal("y", mean, pm.HalfFlat("noise"), observed=y)
+        assert_reaches(best, "nonsmooth")
+
+
+def test_two_change_points():
+    x = np.arange(60.0)
+    y = np.random.default_rng(0).normal(np.select([x < 12, x < 25], [4, 0], 2))
+    splits = (np.split(y, cuts) for cuts in combinations(range(1, 60), 2))
+    best = max(normal_loglik(np.concatenate([p - p.mean() for p in own])) for own in splits)
+    with pm.Model():
+        level, at = pm.Flat("level", shape=3), pm.Flat("at", shape=2)
+        mean = pt.switch(x < at[0], level[0], pt.switch(x < at[1], level[1], level[2]))
         pm.Normal("y", mean, pm.HalfFlat("noise"), observed=y)
         assert_reaches(best, "nonsmooth")
 

@@ -10,8 +10,11 @@ from pointfit.objective.face import Face
 _GRID = 300
 
 
-def scan_jumps(face: Face, z: Array, nearby: bool = False) -> Array:
-    """Move each threshold to its best interval, with the other parameters at their best for it."""
+def scan_jumps(face: Face, z: Array, nearby: bool = False, afresh: bool = False) -> Array:
+    """Move each threshold to its best interval, with the other parameters at their best for it.
+
+    `nearby` says that `z` is nearly right, and `afresh` that it may be anywhere.
+    """
     x = face.point(z)
     breaks: dict[int, list[Array]] = {}
     for corner in face.objective.corners(x):
@@ -27,14 +30,51 @@ def scan_jumps(face: Face, z: Array, nearby: bool = False) -> Array:
                 "parameter, or smooth the step with a sigmoid."
             )
     thresholds = np.array([j for j in breaks if j in face.free], int)
-    for _ in range(3 if len(thresholds) > 1 else 1):
-        for j in thresholds:
-            x = _scan(face, x, thresholds, j, np.unique(np.concatenate(breaks[j])), nearby)
-    return x[face.free]
+    middles = {j: _middles(breaks[j]) for j in thresholds}
+    origins = [x, *_spread_out(face, x, middles)] if afresh and len(thresholds) > 1 else [x]
+    found = [_scan_in_turn(face, origin, middles, nearby) for origin in origins]
+    return max(found, key=lambda end: end[0])[1][face.free]
 
 
-def _scan(face: Face, x: Array, held: Array, j: int, breaks: Array, nearby: bool) -> Array:
-    middles = (breaks[1:] + breaks[:-1]) / 2
+def _middles(breaks: list[Array]) -> Array:
+    edges = np.unique(np.concatenate(breaks))
+    return (edges[1:] + edges[:-1]) / 2
+
+
+def _best_at(face: Face, x: Array, held: Array) -> tuple[float, Array]:
+    there = face.holding(x, held)
+    summit = ascend(there, x[there.free], 1e-6, 30)
+    return (summit.value, there.point(summit.z)) if summit.converged else (-np.inf, x)
+
+
+def _spread_out(face: Face, x: Array, middles: dict[int, Array]) -> list[Array]:
+    """The best of many placings of all the thresholds. Moved one at a time, they get stuck."""
+    rng, held = np.random.default_rng(0), np.array(list(middles))
+    if not all(map(len, middles.values())):
+        return []
+    points = np.tile(x, (_GRID, 1))
+    points[:, held] = np.column_stack([rng.choice(own, _GRID) for own in middles.values()])
+    # Thresholds are nearly always meant to be in order, and k! placings have only one that is.
+    points[::2, held] = np.sort(points[::2, held])
+    ends = sorted((_best_at(face, point, held) for point in points), key=lambda end: -end[0])
+    return [point for _, point in ends[:2]]
+
+
+def _scan_in_turn(
+    face: Face, x: Array, middles: dict[int, Array], nearby: bool
+) -> tuple[float, Array]:
+    held, top, unmoved = np.array(list(middles), int), -np.inf, 0
+    for j in np.tile(held, 5):
+        value, x = _scan(face, x, held, j, middles[j], nearby)
+        top, unmoved = value, 1 if value > top + 1e-4 else unmoved + 1
+        if unmoved == len(held):
+            break
+    return top, x
+
+
+def _scan(
+    face: Face, x: Array, held: Array, j: int, middles: Array, nearby: bool
+) -> tuple[float, Array]:
     if nearby:
         at = int(np.searchsorted(middles, x[j]))
         middles = middles[max(at - len(middles) // 50 - 1, 0) : at + len(middles) // 50 + 1]
@@ -44,10 +84,7 @@ def _scan(face: Face, x: Array, held: Array, j: int, breaks: Array, nearby: bool
         for middle in middles[::step]:
             point = x.copy()
             point[j] = middle
-            there = face.holding(point, held)
-            summit = ascend(there, point[there.free], 1e-6, 30)
-            if summit.converged and summit.value > top:
-                best, top = there.point(summit.z), summit.value
+            top, best = max((top, best), _best_at(face, point, held), key=lambda end: end[0])
         at = int(np.searchsorted(middles, best[j]))
         middles, x = middles[max(at - step, 0) : at + step + 1] if step > 1 else middles[:0], best
-    return best
+    return top, best

@@ -42,7 +42,7 @@ def search(
     z = rescale(rough, z, layout.with_units)
     anchor = face.point(z)
     rough.objective.audit(anchor)
-    z = scan_jumps(rough, z)
+    z = scan_jumps(rough, z, afresh=True)
     # find_MAP's methods assume a smooth surface, and a concave refit needs no second opinion.
     if not (has_kinks(rough, anchor) or (is_refit and rough.objective.is_concave)):
         z = climb(rough, z)

@@ -119,9 +119,10 @@ class GradientDifferencer:
             return np.empty((0, 0))
         logarithmic = np.isfinite(stride)
         longest = self.length * np.where(logarithmic, 3.0, 1e6 * np.maximum(np.abs(z), 1.0))
-        frame = self._frames.get(
-            key, np.diag(np.where(logarithmic, 0.1, 0.01 * np.maximum(np.abs(z), 1e-2)))
-        )
+        frame = self._frames.get(key)
+        # Axes that suited a very stiff point may be lost in the rounding of this one.
+        if frame is None or not (np.abs(frame) > 1e-9 * np.abs(z)[:, None]).any(0).all():
+            frame = np.diag(np.where(logarithmic, 0.1, 0.01 * np.maximum(np.abs(z), 1e-2)))
         steps = self.length * (frame if basis is None else basis)
         changes = np.empty(steps.shape)
         for step, change in zip(steps.T, changes.T, strict=True):
@@ -157,6 +158,8 @@ class GradientDifferencer:
             upper, failed = lapack.dpotrf(scaled + 1e-11 * np.eye(len(order)))
             root = np.eye(len(order)) if failed else lapack.dtrtri(upper)[0]
             self._frames[key] = root[np.argsort(order)] / scale[:, None]
+        else:
+            self._frames.pop(key, None)
 
 
 def partial_difference(function: Callable[..., Any], position: int) -> Callable[..., Any]:
