@@ -241,3 +241,12 @@ def test_a_step_function_is_not_called_certain():
     for using in (None, pf.profile(fit)):
         row = pf.derive(fit, lambda p: 1.0 * (p > 0.6), using).iloc[0]
         assert row[["se", "lower"]].isna().all()
+
+
+def test_a_path_that_ends_in_a_spike_fails_alone():
+    with pm.Model():
+        parts = [pm.Normal.dist(), pm.Normal.dist(0, pm.HalfFlat("sigma", initval=3))]
+        pm.Mixture("y", [0.5, 0.5], parts, observed=[0, -1.5, 2, 1.2])
+        pm.Normal("other", pm.Flat("mu"), 1, observed=[0])
+        table = pf.profile(pf.fit()).table
+    assert table["lower_status"].to_dict() == {"sigma": "failed", "mu": "ok"}

@@ -28,7 +28,7 @@ def rough_status(solution: Solution, maximum: Maximum) -> str:
         found = Solution.observed(solution.problem, solution.face, maximum, solution.anchor)
         ends = [found.values(solution.problem.quantity(name)) for name in solution.problem.visible]
         return "boundary" if np.isfinite(np.concatenate(ends)).all() else "infinite"
-    if maximum.contacts or solution.is_kinked:
+    if maximum.contacts or len(maximum.geometry.cusps) or solution.is_kinked:
         return "nonsmooth"
     return "unidentified" if maximum.geometry.ridges else "regular"
 
@@ -59,10 +59,10 @@ class _Table:
 
 
 def describe(solution: Solution, readings: Mapping[str, Reading]) -> list[Finding]:
-    if solution.maximum.is_regular and not _has_kinked_likelihood(solution):
+    if solution.maximum.is_regular and not (_has_kinked_likelihood(solution) or solution.tables):
         return []
     table = _Table(solution, readings)
-    return [*_limits(table), *_corners(table), *_ridges(table)]
+    return [*_limits(table), *_corners(table), *_hidden_kinks(table), *_ridges(table)]
 
 
 def _limits(table: _Table) -> list[Finding]:
@@ -78,7 +78,9 @@ def _limits(table: _Table) -> list[Finding]:
         if unforced.any():
             cause += f" The data do not even fix the sign of {listing(table.labels[unforced])}."
         logarithmic = np.isfinite(table.solution.face.strides)
-        if np.abs(maximum.geometry.escape[logarithmic]).max(initial=0) > 0.1:  # type: ignore[index]
+        is_scale = np.abs(maximum.geometry.escape[logarithmic]).max(initial=0) > 0.1  # type: ignore[index]
+        observed = table.solution.problem.graph.observed.values()
+        if is_scale or (observed and not any(own.is_discrete for own in observed)):
             remedy = "A simpler limiting model fits as well: use it, or add a prior."
         else:
             remedy = (
@@ -170,6 +172,20 @@ def _corners(table: _Table) -> list[Finding]:
                 )
             )
     return list({finding.cause: finding for finding in found}.values())
+
+
+def _hidden_kinks(table: _Table) -> list[Finding]:
+    solution, pinned = table.solution, table.all.pinned
+    if len(solution.maximum.geometry.cusps):
+        cause = f"The density comes to a point at {table.values(pinned) or 'the maximum'}."
+        remedy = "Such values have no Wald error, and the other errors take them as known."
+        return [Finding("nonsmooth", tuple(table.labels[pinned]), cause, remedy)]
+    if not solution.tables:
+        return []
+    cause = f"The density of {listing(solution.tables)} is interpolated from a table."
+    if not (solution.maximum.contacts or solution.maximum.is_degenerate):
+        cause += " The errors come from its curvature averaged over a standard error."
+    return [Finding("nonsmooth", tuple(table.labels), cause, "pf.profile needs no curvature.")]
 
 
 def _ridges(table: _Table) -> list[Finding]:

@@ -14,6 +14,7 @@ from pointfit.estimation.findings import describe, explain, status_of
 from pointfit.estimation.frugal import certify_frugally
 from pointfit.estimation.hierarchy import reject_unintegrated_effects
 from pointfit.estimation.information import past_kinks
+from pointfit.estimation.knots import past_knots
 from pointfit.estimation.placing import Layout
 from pointfit.estimation.posing import pose
 from pointfit.estimation.preparation import build_face, prepare
@@ -134,7 +135,7 @@ def conclude(problem: Problem, face: Face, found: Search) -> Fit:
     solutions = [
         Solution.observed(problem, face, maximum, found.anchor) for maximum in found.maxima
     ]
-    solution = past_kinks(solutions[0])
+    solution = past_knots(past_kinks(solutions[0]))
     readings = Readings(solution)
     findings = describe(solution, readings)
     modes = _distinct(list(map(_mode, solutions)))
@@ -160,10 +161,9 @@ def conclude(problem: Problem, face: Face, found: Search) -> Fit:
 
 def _edges(solution: Solution) -> int:
     """Dimensions that rest on a wall were estimated; those that a prior's kink zeroes were not."""
-    contacts = solution.maximum.contacts
+    contacts, geometry = solution.maximum.contacts, solution.maximum.geometry
     if not any(contact.corner.kind == "wall" for contact in contacts):
-        return 0
-    geometry = solution.maximum.geometry
+        return len(geometry.cusps)
     held = (
         len(solution.face.free) - len(solution.smooth.free) - geometry.limits - len(geometry.ridges)
     )

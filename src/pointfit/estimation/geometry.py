@@ -20,6 +20,7 @@ class Geometry:
     ridges: list[Array] = field(default_factory=list)  # directions along which nothing changes
     witnesses: list[Array] = field(default_factory=list)  # other points that are just as high
     unforced: Array = field(default_factory=lambda: np.empty(0, int))  # may escape either way
+    cusps: Array = field(default_factory=lambda: np.empty(0, int))  # fall steeply on both sides
     singular: bool = False  # some ridge is flat only over a limited range
 
     def beyond(self, x: Array) -> tuple[Array, Array]:

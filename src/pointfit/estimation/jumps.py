@@ -32,8 +32,8 @@ def scan_jumps(face: Face, z: Array, nearby: bool = False, afresh: bool = False)
     thresholds = np.array([j for j in breaks if j in face.free], int)
     middles = {j: _middles(breaks[j]) for j in thresholds}
     origins = [x, *_spread_out(face, x, middles)] if afresh and len(thresholds) > 1 else [x]
-    found = [_scan_in_turn(face, origin, middles, nearby) for origin in origins]
-    return max(found, key=lambda end: end[0])[1][face.free]
+    ends = [_scan_in_turn(face, origin, middles, nearby) for origin in origins]
+    return max(ends, key=lambda end: end[0])[1][face.free]
 
 
 def _middles(breaks: list[Array]) -> Array:

@@ -59,12 +59,20 @@ class Solution:
     @cached_property
     def _held(self) -> Array:
         """The coordinates that corners took away."""
-        contacts = self.maximum.contacts
-        return np.setdiff1d(self.face.free, self.smooth.free) if contacts else np.empty(0, int)
+        contacts, cusps = self.maximum.contacts, self.maximum.geometry.cusps
+        return np.setdiff1d(self.face.free, self.smooth.free) if contacts else cusps
 
     @property
     def is_kinked(self) -> bool:
-        return any(corner.kind != "wall" for corner in self.face.objective.corners(self.maximum.x))
+        corners = self.face.objective.corners(self.maximum.x)
+        return bool(self.tables) or any(corner.kind != "wall" for corner in corners)
+
+    @property
+    def tables(self) -> list[str]:
+        """The terms that are interpolated between the knots of a table."""
+        parts = self.problem.assembly.joint.parts
+        moving = (part for part in parts if part.term.is_tabulated)
+        return [part.name for part in moving if np.isin(part.term.depends, self.face.free).any()]
 
     def on_face(self, points: Array) -> Array:
         """Points near the maximum, moved onto any curved constraints."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pointfit.estimation.cornering import Contact, Unkinked, ascend_corners, has_kinks
+from pointfit.estimation.cusps import has_cusp, settle_on_cusps
 from pointfit.estimation.geometry import Geometry
 from pointfit.estimation.walks import BetterPoint, Walker
 from pointfit.estimation.weakness import weak_coordinates
@@ -36,7 +37,7 @@ class Maximum:
 
     @property
     def is_regular(self) -> bool:
-        return not (self.contacts or self.is_degenerate)
+        return not (self.contacts or self.is_degenerate or len(self.geometry.cusps))
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,14 @@ def _smooth(face: Face, summit: Summit) -> Surface:
 
 def _examine(face: Face, summit: Summit, x: Array, anchor: Array) -> Maximum | None:
     here = summit.curvature
-    if here is None or summit.noise > 0.5 or not (summit.converged or here.decrement < 1e-4):
+    if here is None or summit.noise > 0.5:
         return None
     if summit.converged and is_quadratic(_smooth(face, summit), summit):
         return Maximum(x, summit.value, face, summit)
+    if not has_kinks(face, x) and has_cusp(face, summit):
+        return _on_cusps(face, summit)
+    if not (summit.converged or here.decrement < 1e-4):
+        return None
     reference = np.zeros(len(x))
     ordinary = face(anchor[face.free], 2)
     if np.isfinite(ordinary.value):
@@ -129,6 +134,14 @@ def _examine(face: Face, summit: Summit, x: Array, anchor: Array) -> Maximum | N
                 return None
             return Maximum(walker.x, top.value, walker.regular, top, geometry=geometry)
     return None
+
+
+def _on_cusps(face: Face, summit: Summit) -> Maximum | None:
+    if (found := settle_on_cusps(face, summit)) is None:
+        return None
+    held, top = found
+    geometry = Geometry(cusps=np.setdiff1d(face.free, held.free))
+    return Maximum(held.point(top.z), top.value, held, top, geometry=geometry)
 
 
 def _hold(face: Face, x: Array, weak: Array) -> tuple[Face, Summit, bool]:

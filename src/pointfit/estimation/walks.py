@@ -173,6 +173,7 @@ class Walker:
         """None if there is a limit but the way to it cannot be followed."""
         found, count = Geometry(), len(self.weak)
         sides, curved, closed = np.zeros(count), np.zeros(count, bool), {}
+        steep: list[int] = []
         mixed, rng = np.zeros(len(self.x)), np.random.default_rng(0)
         for place, j in enumerate(self.weak):
             direction, brief = self.direction(np.eye(1, count, place)[0]), place >= _MOST_WALKS
@@ -186,11 +187,15 @@ class Walker:
                 sides[place] = 1 if up.flat else -1
             else:
                 closed[place] = direction
+                steep += [] if brief or up.points or down.points else [place]
                 found.witnesses += up.samples + down.samples
         found.witnesses += [self.x + mixed] if mixed.any() else []
         moves = sides * np.where(self.logarithmic, 1.0, self.unit / 25)[self.weak]
         if closed and self._is_cone(cone := self._cone(sides, list(closed))):
             moves, sides[list(closed)] = cone, 1
+        elif len(closed) == len(steep) == 1 and sides.any():
+            # On the way to a limit, a smooth rise may sharpen into the edge of the support.
+            found.cusps = self.weak[steep]
         elif closed:
             found.singular = True
             found.ridges += closed.values()

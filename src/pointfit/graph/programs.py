@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pymc.distributions.dist_math import SplineWrapper
 from pymc.pytensorf import compile as compile_graph
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.builders import OpFromGraph
@@ -16,6 +17,7 @@ from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.scan.op import Scan
+from pytensor.tensor.extra_ops import SearchsortedOp
 
 from pointfit.graph.evaluator import Evaluator, through
 from pointfit.graph.operations import inlined, runner, widen
@@ -83,10 +85,9 @@ class Programs:
         self._unknowns = self._inputs[: len(self.parameters)]
         self._weights = pt.dvector()
         self.loops = _loops([self._rows])
-        self.factorises = any(
-            "linalg" in type(getattr(node.op, "core_op", node.op)).__module__
-            for node in toposort([self._rows])
-        )
+        ops = [getattr(node.op, "core_op", node.op) for node in toposort([self._rows])]
+        self.factorises = any("linalg" in type(op).__module__ for op in ops)
+        self.tabulates = any(isinstance(op, SplineWrapper | SearchsortedOp) for op in ops)
         self._built: dict[tuple[str, tuple[int, ...]], Program | None] = {}
 
     def _detach(self, var: Variable, values: Evaluator) -> Variable:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import interpolate, stats
 
-from pointfit.errors import ModelError
+from pointfit.errors import FitError, ModelError
 from pointfit.estimation.fitting import refit
 from pointfit.estimation.progress import progress, quietly
 from pointfit.estimation.result import Fit
@@ -108,7 +108,10 @@ class Profile(Uncertainty):
             try:
                 return self._trace(quantity, i).ends(critical_value(ci_prob))
             except BetterPoint as found:
-                self.better = refit(self._solution.problem, found.x, self._solution.anchor)
+                try:
+                    self.better = refit(self._solution.problem, found.x, self._solution.anchor)
+                except FitError:  # the way up ends in a spike, as when a component collapses
+                    return [End(np.nan, "failed")] * 2
         return [End(np.nan, "better maximum")] * 2
 
     @property

@@ -157,6 +157,13 @@ class Path:
         edge = min((axis.far_end(np.sign(d)) - axis.origin) / d for axis, d in logs)
         return longest, min(max(edge, longest), _FARTHEST)
 
+    def _is_pinned_down(self, inside: float, outside: float) -> bool:
+        """From an estimate near infinity, a short stretch of the ray is a long one in value."""
+        if not outside - inside < 1e-9 * min(outside, _FARTHEST) + 1e-12:
+            return False
+        is_close = np.allclose(self.position(inside), self.position(outside), 1e-5, 0)
+        return bool(is_close or outside - inside < 1e-15 * max(outside, 1))
+
     def reach(self, wanted: float) -> tuple[float, str]:
         """The distance at which the depth is `wanted`."""
         longest, farthest = self._limits()
@@ -185,7 +192,7 @@ class Path:
                 and _knows_slope(points, wanted)
             ):
                 return estimate, "ok"
-            if outside - inside < 1e-9 * min(outside, _FARTHEST) + 1e-12:
+            if self._is_pinned_down(inside, outside):
                 beyond = self.known[outside][0]
                 if np.isnan(beyond) or (not inside and self._may_be_saturated):
                     break

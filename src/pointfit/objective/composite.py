@@ -46,6 +46,7 @@ class Composite(Term):
         self.depends = np.unique(np.concatenate([direct, *(term.depends for term in inner)]))
         self.work = outer.work + sum(term.work for term in inner)
         self.is_stateless = all(term.is_stateless for term in inner)
+        self.is_tabulated = any(term.is_tabulated for term in inner)
 
     @property
     def precision(self) -> float:

@@ -44,6 +44,7 @@ class GeneralTerm(Term):
         ends = np.cumsum([0, *map(len, spans)])
         self._spans, self._all = list(map(slice, ends, ends[1:])), tuple(range(len(spans)))
         self._trusted = 1 if programs.loops else 2  # the highest order of exact derivative to use
+        self.is_tabulated = programs.tabulates
         self._differencer, self._audited = Differencer(), np.empty(0)
         self._bulk = max(1, programs.bulk(var, values))
         self.work = 2e7 + len(self.depends) * self._bulk * (1e5 if programs.loops else 1e3)
@@ -215,7 +216,7 @@ class GeneralTerm(Term):
         return self._trusted != before
 
 
-def right_order(term: Term, x: Array, highest: int) -> int:
+def right_order(term: Term, x: Array, highest: int, may_move: bool = True) -> int:
     """The highest order up to which the term's derivatives agree with differences.
 
     One random direction, a hundredth of a standard error long, exposes a fault in any.
@@ -246,5 +247,6 @@ def right_order(term: Term, x: Array, highest: int) -> int:
         return term.evaluate(point, 1, weights, step).gradient[0]
 
     if not agrees(value, exact.gradient[0], 1e-6, 1e-7 + 1e-13 * abs(level)):
-        return 0
+        # On a kink no slope can agree, but just beside it a right one does.
+        return min(right_order(term, x + step[:, 0] / 7, highest, False), 1) if may_move else 0
     return highest if highest < 2 or agrees(gradient, exact.hessian[0, 0], 1e-4, 1e-10) else 1

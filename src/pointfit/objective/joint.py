@@ -149,6 +149,9 @@ class Joint(Objective):
         parts = [part for part in self.parts if part.is_likelihood or part.name in keep]
         if len(parts) == len(self.parts) and not self.constant:
             return self
+        return self.of_parts(parts)
+
+    def of_parts(self, parts: Sequence[Part]) -> "Joint":
         return Joint(parts, self.size, self.units, self.weights)
 
     def reweighted(self, weights: Array | None) -> "Joint":

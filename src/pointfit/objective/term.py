@@ -92,6 +92,7 @@ class Term(ABC):
     depends: Array
     batches = False  # whether `evaluate` takes several points at once
     is_stateless = False  # whether threads may evaluate it at once
+    is_tabulated = False  # whether it looks up a table, and so bends only at the knots
     takes_cheaply = False  # whether some of its rows cost less than all
     work = 0.0  # rough cost of one Hessian, in floating-point operations
 
