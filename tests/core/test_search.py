@@ -50,6 +50,20 @@ def test_mixture_far_from_the_start(rows, unit, is_ordered):
         assert_reaches(loglik)
 
 
+@pytest.mark.parametrize("rows", [3000, 40_000])
+def test_a_narrow_line_with_a_hundredth_of_the_events(rows):
+    rng = np.random.default_rng(0)
+    y = np.append(rng.uniform(0, 60, rows), rng.normal(37, 0.05, rows // 100))
+
+    def loss(t):
+        return -np.log(t[0] * stats.norm.pdf(y, t[1], t[2]) + (1 - t[0]) / 60).sum()
+
+    with pm.Model():
+        share, line = pm.Uniform("share"), pm.Normal.dist(pm.Flat("at"), pm.HalfFlat("width"))
+        pm.Mixture("y", [share, 1 - share], [line, pm.Uniform.dist(0, 60)], observed=y)
+        assert_reaches(-optimize.minimize(loss, [0.01, 37, 0.05], method="Nelder-Mead").fun)
+
+
 def test_mixture_with_its_labels_summed_out():
     y, loglik = clusters(300, 1, "tied")
     with pm.Model():

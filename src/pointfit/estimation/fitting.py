@@ -15,7 +15,7 @@ from pointfit.estimation.frugal import certify_frugally
 from pointfit.estimation.hierarchy import reject_unintegrated_effects
 from pointfit.estimation.information import past_kinks
 from pointfit.estimation.knots import past_knots
-from pointfit.estimation.placing import Layout
+from pointfit.estimation.layout import Layout
 from pointfit.estimation.posing import pose
 from pointfit.estimation.preparation import build_face, prepare
 from pointfit.estimation.progress import progress

@@ -1,83 +1,14 @@
 """Starts that put each location among its data, and each width at a share of their spread."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
 
 import numpy as np
 
 from pointfit.estimation.cornering import has_kinks
-from pointfit.graph.roles import Role, find_roles
+from pointfit.estimation.layout import Dial, Layout
 from pointfit.numerics.newton import ascend
 from pointfit.numerics.types import Array
-from pointfit.objective.assembly import factory_for
 from pointfit.objective.face import Constraint, Face
-from pointfit.objective.problem import Problem
-from pointfit.objective.term import Term
-
-
-@dataclass(frozen=True, eq=False)
-class _Dial:
-    """A role, with the term that gives its values."""
-
-    role: Role
-    term: Term
-    is_ordered: bool
-
-    def read(self, x: Array) -> Array:
-        return self.term.rows(x).reshape(self.role.shape)
-
-    @cached_property
-    def parts(self) -> tuple[int, ...]:
-        """The shape of its components. One with several columns has a value for each."""
-        lengths = zip(self.role.shape, self.role.table.shape[1:], strict=True)
-        return tuple(own if columns == 1 else 1 for own, columns in lengths)
-
-    def among_data(self, shares: Array) -> Array:
-        table = self.role.table
-        rows = (shares.reshape(1, *self.parts) * len(table)).astype(int)
-        return np.take_along_axis(table, rows, 0)[0]
-
-    @cached_property
-    def spread(self) -> Array:
-        spread = self.role.table.std(0)
-        shared = tuple(axis for axis, length in enumerate(self.role.shape) if length == 1)
-        return spread.mean(shared, keepdims=True) + np.zeros(self.role.shape)
-
-    def is_astray(self, x: Array) -> Array:
-        values, table = self.read(x), self.role.table
-        if self.role.power:
-            share = np.abs(values) ** (1 / self.role.power) / self.spread
-            return ~((share > 1e-3) & (share < 5))
-        return ~(np.abs(values - table.mean(0)) < np.ptp(table, axis=0))
-
-
-class Layout:
-    """What the model's structure says about where its parameters may lie."""
-
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-        self.grids = list(map(problem.parameters.grid, problem.parameters.spans))
-
-    @cached_property
-    def with_units(self) -> list[Array]:
-        """A probability or correlation has none, and to rescale one can switch a state off."""
-        problem, parameters = self._problem, self._problem.parameters
-        ends = {name: problem.support(name, parameters.start) for name in parameters.spans}
-        return [parameters.spans[n] for n in ends if np.abs(ends[n]).max(initial=0) > 1]
-
-    def dials(self, face: Face) -> list[_Dial]:
-        problem, found = self._problem, []
-        graph, parameters = problem.graph, problem.parameters
-        densities = [graph.densities[name] for name in problem.assembly.first_unit]
-        unused = face.free
-        values = factory_for(problem.binding, parameters).values
-        for role in find_roles(densities, values, parameters):
-            term = problem.term(role.var)
-            if np.isin(term.depends, unused).any():
-                owners = [graph.unknowns[name] for name in parameters.owners(term.depends)]
-                found.append(_Dial(role, term, any(own.is_ordered for own in owners)))
-                unused = np.setdiff1d(unused, term.depends)
-        return found
 
 
 class Placer:
@@ -96,19 +27,42 @@ class Placer:
     def start(self, leader: Array | None, is_thorough: bool = True) -> Array | None:
         """With a `leader`, only one of its components is moved, and any that have gone astray."""
         count = int(np.clip(3e8 // self.face.objective.work, 3, 10 if is_thorough else 4))
-        narrowness = self.rng.random()
-        guesses = (self._try(self._targets(leader, narrowness)) for _ in range(count))
-        return max(filter(None, guesses), key=lambda guess: guess[0], default=(0, None))[1]
+        share = 1.5 * 10 ** -self.rng.random() / max(self.components, 1)
+        orders = (self.rng.permutation(self.components) for _ in range(count))
+        return self._best(self._targets(leader, strata, share) for strata in orders)
 
-    def _targets(self, leader: Array | None, narrowness: float) -> dict[_Dial, Array]:
-        rng, count = self.rng, max(self.components, 1)
-        strata = rng.permutation(count)
+    def onto_clumps(self, leader: Array) -> Iterator[Array]:
+        """A narrow, small component is too fine a mark for random guesses to hit."""
+        centres = {dial.role.centre for dial in self.dials}
+        dial = next((dial for dial in self._locations if dial.role in centres), None)
+        if dial is None:
+            return
+        turns = [np.roll(np.arange(self.components), k) for k in range(min(self.components, 10))]
+        for middle, width in dial.clumps():
+            share = width / dial.spread.mean()
+            found = self._best(self._targets(leader, strata, share, middle) for strata in turns)
+            if found is not None:
+                yield found
+
+    def _best(self, options: Iterator[dict[Dial, Array]]) -> Array | None:
+        guesses = filter(None, map(self._try, options))
+        return max(guesses, key=lambda guess: guess[0], default=(0, None))[1]
+
+    def _targets(
+        self, leader: Array | None, strata: Array, width: float, place: float | None = None
+    ) -> dict[Dial, Array]:
+        """The components go to these `strata` of the data, or the one with stratum 0 to `place`.
+
+        Their `width` is a share of the data's spread.
+        """
+        rng, count = self.rng, self.components
         shares = (strata + rng.random(count)) / count if leader is None else rng.random(count)
         chosen = (strata == 0) | (leader is None)
         targets, moved, orders, at = {}, {}, {}, 0
         for dial in self._locations:
             own = slice(at, at := at + int(np.prod(dial.parts)))
             values, redrawn = dial.among_data(shares[own]), chosen[own].reshape(dial.parts)
+            values = values if place is None else np.where(redrawn, place, values)
             if leader is not None:
                 for other in self.dials:
                     if dial.role in (other.role, other.role.centre):
@@ -128,7 +82,7 @@ class Placer:
             elif role.centre is None:
                 share = 3 * 100 ** -rng.random(role.shape)
             else:
-                share = np.full(role.shape, 1.5 * 10**-narrowness / count)
+                share = np.full(role.shape, width)
             sign = np.where(sign, sign, rng.choice([-1, 1], role.shape))
             values = sign * (share * dial.spread) ** role.power
             if leader is not None and role.centre in moved and role.shape == role.centre.shape:
@@ -137,7 +91,7 @@ class Placer:
             targets[dial] = values
         return targets
 
-    def _try(self, targets: dict[_Dial, Array]) -> tuple[float, Array] | None:
+    def _try(self, targets: dict[Dial, Array]) -> tuple[float, Array] | None:
         constraints = [Constraint(dial.term, np.ravel(own)) for dial, own in targets.items()]
         placed = self.face.constrained(self.anchor, constraints)
         if placed is None:

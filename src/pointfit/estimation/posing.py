@@ -7,7 +7,7 @@ from typing import Any
 import pymc as pm
 
 from pointfit.errors import ModelError
-from pointfit.estimation.placing import Layout
+from pointfit.estimation.layout import Layout
 from pointfit.estimation.preparation import prepare
 from pointfit.estimation.starts import rescale
 from pointfit.graph.binding import bind

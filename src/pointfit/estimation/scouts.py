@@ -7,25 +7,24 @@ from itertools import count
 import numpy as np
 
 from pointfit.estimation.cornering import has_kinks
-from pointfit.estimation.placing import Layout, Placer
+from pointfit.estimation.finds import NEAR, TIE, Finds
+from pointfit.estimation.layout import Layout
+from pointfit.estimation.placing import Placer
 from pointfit.estimation.scatter import scatter
 from pointfit.estimation.starts import rescale, with_scales_held
 from pointfit.estimation.verdict import Failure, Maximum, certify, local_ascent
-from pointfit.numerics.curvature import DenseCurvature
-from pointfit.numerics.newton import ascend, is_quadratic, rounding_noise
+from pointfit.numerics.newton import ascend, is_quadratic
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Face
 
-_TIE = 1e-6
 _USUAL, _RUGGED, _DESPERATE = 7, 60, 120  # scouts: at first, among several modes, with none yet
 _PATIENCE = 15  # scouts that find nothing better
-_NEAR = 0.3  # below a known maximum, where a scout that is heading for it may stop
 _ON_A_SAMPLE = 3  # at first, when the rows are so many that a subsample stands in for them
 _WORK = 2e9  # floating-point operations for all scouts, at 15 Hessians each
 
 
-class Scouts:
-    """Collects distinct maxima. `anchor` is the start."""
+class Scouts(Finds):
+    """`anchor` is the start."""
 
     def __init__(
         self,
@@ -35,71 +34,12 @@ class Scouts:
         rng: np.random.Generator,
         is_sample: bool = False,
     ) -> None:
-        self.face, self.anchor, self.layout, self.rng = face, anchor, layout, rng
+        super().__init__(face)
+        self.anchor, self.layout, self.rng = anchor, layout, rng
         self.start, self.logarithmic = anchor[face.free], np.isfinite(face.stride)
-        self.maxima: list[Maximum] = []
-        self.failures: list[Failure] = []
         self._usual = _ON_A_SAMPLE if is_sample else _USUAL
         self._heights: list[float] = []  # that each scout reached
         self._is_kinked = has_kinks(face, anchor)
-
-    def add(self, found: Maximum | Failure) -> None:
-        if isinstance(found, Failure):
-            self.failures.append(found)
-            return
-        if found.is_regular:
-            self.maxima = [known for known in self.maxima if not self._improves(found, known)]
-        if not any(self._same(found, known) for known in self.maxima):
-            self.maxima = [m for m in self.maxima if not self._is_collapsed(m, found)]
-            if not any(self._is_collapsed(found, known) for known in self.maxima):
-                self.maxima.append(found)
-
-    def ranked(self) -> list[Maximum]:
-        """Best first. Ties keep the order of discovery, which begins with the user's start."""
-        rest, ranked = list(self.maxima), []
-        while rest:
-            top = max(found.value for found in rest)
-            ties = (i for i, m in enumerate(rest) if m.value >= top - _TIE - 10 * m.summit.noise)
-            ranked.append(rest.pop(next(ties)))
-        return ranked
-
-    def stuck(self) -> Failure | None:
-        """A climb that ended above every maximum for no known reason, so that none is the best."""
-        best = max(self.maxima, key=lambda found: found.value)
-        level = best.value + 1e-3 + 10 * best.summit.noise
-        higher = [f for f in self.failures if f.culprit is None and f.value > level]
-        higher = [f for f in higher if not (self._is_collapsed(f, best) or self._is_noise(f, best))]
-        return max(higher, key=lambda failure: failure.value, default=None)
-
-    def _improves(self, found: Maximum, known: Maximum) -> bool:
-        """Whether what looked flat was only the approach to this regular maximum."""
-        return known.is_degenerate and known.value < found.value - 1e-7 and self._same(found, known)
-
-    def _is_noise(self, failure: Failure, best: Maximum) -> bool:
-        noise = rounding_noise(self.face, failure.x[self.face.free], failure.value)
-        return failure.value - best.value < 10 * noise
-
-    def _same(self, a: Maximum, b: Maximum) -> bool:
-        slack = 10 * max(a.summit.noise, b.summit.noise)
-        if abs(a.value - b.value) > 1e-4 + slack:
-            return False
-        if a.is_degenerate or b.is_degenerate:
-            return True
-        middle = self.face(((a.x + b.x) / 2)[self.face.free], 0).value
-        return bool(middle > min(a.value, b.value) - 1e-5 - slack)
-
-    def _is_collapsed(self, found: Maximum | Failure, other: Maximum) -> bool:
-        """Whether its lead comes from a scale that has shrunk onto a handful of rows."""
-        shrunk = self.logarithmic & (np.abs(found.x - other.x)[self.face.free] > 1.5)
-        if found.value <= other.value or found.value == np.inf or not shrunk.any():
-            return False
-        likelihood = self.face.objective.likelihood()
-        new, old = (
-            np.concatenate([*likelihood.contributions(m.x).values()]) for m in (found, other)
-        )
-        peaks = np.sum(new > old.max() + 0.5)
-        typical = np.median(new) < np.median(old) + 0.75
-        return bool(0 < peaks < min(max(5, 0.02 * len(new)), len(new) / 4) and typical)
 
     @cached_property
     def _placer(self) -> Placer:
@@ -167,11 +107,14 @@ class Scouts:
         points = self._starts()
         while len(self._heights) < (self._wanted() if starts is None else starts - 1):
             self._heights.append(self._scout(next(points)))
+        if self.maxima and starts != 1 and not self.face.objective.is_concave:
+            for z in self._placer.onto_clumps(self.ranked()[0].x):
+                self._scout(z, rescaled=False)
         self._look_for_spikes()
 
     def _is_settled(self, best: Maximum) -> bool:
         """Whether many scouts since the first to reach it did no better, and several as well."""
-        hits = np.flatnonzero(np.abs(np.array(self._heights) - best.value) < _NEAR)
+        hits = np.flatnonzero(np.abs(np.array(self._heights) - best.value) < NEAR)
         patience = max(_PATIENCE, 5 * self._placer.components)
         return len(hits) > 4 and len(self._heights) - hits[0] > patience
 
@@ -180,8 +123,8 @@ class Scouts:
         known, scattered, placer = None, None, self._placer
         for turn in count():
             leader, has_rivals = self.ranked()[0] if self.maxima else None, len(self.maxima) > 1
-            is_doubtful = leader is None or has_rivals or leader.is_degenerate
-            is_doubtful, placed = is_doubtful or placer.is_periodic, None
+            is_doubtful = not leader or has_rivals or leader.is_degenerate or placer.is_periodic
+            placed = None
             if placer.dials and turn % 3 < 1 + (is_doubtful or placer.components > 1):
                 placed = placer.start(leader.x if leader and turn % 3 else None, is_doubtful)
             if scattered is None or known != (id(leader), has_rivals):
@@ -204,36 +147,27 @@ class Scouts:
             found = certify(self.face, points[np.argmax(values)], self.anchor, 30)
             self.failures += [found] if isinstance(found, Failure) and found.culprit else []
 
-    def _is_near_known(self, z: Array, value: float) -> bool:
-        for known in self.maxima:
-            here, gap = known.summit.curvature, z - known.x[self.face.free]
-            level = known.is_regular and -1e-4 < known.value - value < _NEAR
-            if level and isinstance(here, DenseCurvature) and -gap @ here.at.hessian @ gap < 1:
-                return True
-        return False
-
     def _climb(self, z: Array) -> tuple[Array, float, bool]:
         """Where a quick ascent ends, how high, and whether that looks like a new, regular mode."""
         face = edge = self.face
         if self._is_kinked:
             edge, summit, _ = local_ascent(face, z, iterations=25)
         else:
-            summit = ascend(face, z, 1e-7, 60, self._is_near_known)
+            summit = ascend(face, z, 1e-7, 60, self.is_near_known)
         x, here = edge.lift(summit.z), summit.curvature
         if x is None:
             return self.anchor, -np.inf, False
         is_mode = summit.converged and here is not None and here.plain
         return x, summit.value, is_mode and (self._is_kinked or is_quadratic(face, summit))
 
-    def _scout(self, z: Array) -> float:
+    def _scout(self, z: Array, rescaled: bool = True) -> float:
         face = self.face
         if not np.isfinite(face(z, 0).value):
             return -np.inf
-        x, value, is_mode = self._climb(
-            rescale(face, z, self.layout.with_units) if self.maxima else z
-        )
-        top = max((found.value for found in self.maxima), default=-np.inf) + _TIE
-        if self._is_near_known(x[face.free], value) or not (value > top or is_mode):
+        z = rescale(face, z, self.layout.with_units) if self.maxima and rescaled else z
+        x, value, is_mode = self._climb(z)
+        top = max((found.value for found in self.maxima), default=-np.inf) + TIE
+        if self.is_near_known(x[face.free], value) or not (value > top or is_mode):
             return value
         found = certify(face, x[face.free], self.anchor, 400 if value > top else 10)
         if isinstance(found, Failure) or found.value > top or not found.is_degenerate:

@@ -6,9 +6,10 @@ import numpy as np
 
 from pointfit.estimation.climb import climb
 from pointfit.estimation.cornering import has_kinks
+from pointfit.estimation.finds import Finds
 from pointfit.estimation.frugal import certify_frugally
 from pointfit.estimation.jumps import scan_jumps
-from pointfit.estimation.placing import Layout
+from pointfit.estimation.layout import Layout
 from pointfit.estimation.scouts import Scouts
 from pointfit.estimation.starts import rescale
 from pointfit.estimation.verdict import Failure, Maximum, certify, local_ascent
@@ -47,14 +48,15 @@ def search(
     if not (has_kinks(rough, anchor) or (is_refit and rough.objective.is_concave)):
         z = climb(rough, z)
     scouts = Scouts(rough, anchor, layout, rng, is_sample=pilot is not None)
+    finds: Finds = scouts
     if pilot is None:
         scouts.begin(z, starts)
         scouts.run(starts)
     else:
-        scouts = _finish_on_all_rows(face, _explore(face, scouts, z, starts), scouts)
-    if scouts.maxima and (stuck := scouts.stuck()):
+        finds = _finish_on_all_rows(face, _explore(face, scouts, z, starts), anchor)
+    if finds.maxima and (stuck := finds.stuck()):
         return Search([], [stuck], anchor)
-    return Search(scouts.ranked(), scouts.failures, anchor)
+    return Search(finds.ranked(), finds.failures, anchor)
 
 
 def _approach(face: Face, sample: Objective, z: Array, otherwise: Array) -> Array:
@@ -83,15 +85,14 @@ def _explore(face: Face, scouts: Scouts, z: Array, starts: int | None) -> list[A
     return [x for x, value in found if value >= best - margin]
 
 
-def _finish_on_all_rows(face: Face, origins: list[Array], pilot: Scouts) -> Scouts:
-    anchor = pilot.anchor
-    scouts = Scouts(face, anchor, pilot.layout, pilot.rng)
+def _finish_on_all_rows(face: Face, origins: list[Array], anchor: Array) -> Finds:
+    finds = Finds(face)
     for x in origins:
         if (larger := face.objective.rehearsal()) is not None:
             x = _approach(face, larger, x[face.free], x)
         x = face.objective.head_start(x) if len(origins) == 1 else x
-        scouts.add(certify_frugally(face, scan_jumps(face, x[face.free], nearby=True), anchor))
-    if not scouts.maxima:
-        scouts.add(found := certify(face, anchor[face.free], anchor))
-        scouts.failures.sort(key=lambda failure: failure is not found)
-    return scouts
+        finds.add(certify_frugally(face, scan_jumps(face, x[face.free], nearby=True), anchor))
+    if not finds.maxima:
+        finds.add(found := certify(face, anchor[face.free], anchor))
+        finds.failures.sort(key=lambda failure: failure is not found)
+    return finds
