@@ -50,10 +50,10 @@ def test_mixture_far_from_the_start(rows, unit, is_ordered):
         assert_reaches(loglik)
 
 
-@pytest.mark.parametrize("rows", [3000, 40_000])
-def test_a_narrow_line_with_a_hundredth_of_the_events(rows):
+@pytest.mark.parametrize(("rows", "events"), [(3000, 30), (40_000, 400), (100_000, 150)])
+def test_a_narrow_line_with_few_of_the_events(rows, events):
     rng = np.random.default_rng(0)
-    y = np.append(rng.uniform(0, 60, rows), rng.normal(37, 0.05, rows // 100))
+    y = np.append(rng.uniform(0, 60, rows), rng.normal(37, 0.05, events))
 
     def loss(t):
         return -np.log(t[0] * stats.norm.pdf(y, t[1], t[2]) + (1 - t[0]) / 60).sum()
@@ -61,7 +61,9 @@ def test_a_narrow_line_with_a_hundredth_of_the_events(rows):
     with pm.Model():
         share, line = pm.Uniform("share"), pm.Normal.dist(pm.Flat("at"), pm.HalfFlat("width"))
         pm.Mixture("y", [share, 1 - share], [line, pm.Uniform.dist(0, 60)], observed=y)
-        assert_reaches(-optimize.minimize(loss, [0.01, 37, 0.05], method="Nelder-Mead").fun)
+        assert_reaches(
+            -optimize.minimize(loss, [events / rows, 37, 0.05], method="Nelder-Mead").fun
+        )
 
 
 def test_mixture_with_its_labels_summed_out():

@@ -74,8 +74,8 @@ class Finds:
         )
         peaks = np.sum(new > old.max() + 0.5)
         typical = np.median(new) < np.median(old) + 0.75
-        # Chance alone does not pack so many distinct rows so tightly.
-        is_convincing = np.sum(new > old + 1) > 4 and np.sum(new - old) > 15
+        # A lead that survives the loss of its four best rows is no accident.
+        is_convincing = np.sort(new - old)[:-4].sum() > 3
         if is_convincing and isinstance(found, Maximum) and found.is_regular:
             return False
         return bool(0 < peaks < min(max(5, 0.02 * len(new)), len(new) / 4) and typical)

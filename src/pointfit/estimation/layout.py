@@ -31,8 +31,13 @@ class Dial:
         lengths = zip(self.role.shape, self.role.table.shape[1:], strict=True)
         return tuple(own if columns == 1 else 1 for own, columns in lengths)
 
-    def among_data(self, shares: Array) -> Array:
+    @cached_property
+    def _sorted(self) -> Array:
         table = self.role.table
+        return table[np.argsort(table.reshape(len(table), -1)[:, 0])]
+
+    def among_data(self, shares: Array) -> Array:
+        table = self._sorted
         rows = (shares.reshape(1, *self.parts) * len(table)).astype(int)
         return np.take_along_axis(table, rows, 0)[0]
 
@@ -44,17 +49,18 @@ class Dial:
 
     def clumps(self) -> list[tuple[float, float]]:
         """The middle and width of any run of the data that is too tight for chance."""
-        table, found = self.role.table, []
-        values = table.reshape(len(table), -1)[:, 0]
-        for rows in (6, 12, 24) if table[0].size == 1 else ():
-            margin, at = 4 * rows, np.arange(len(values) - rows)
+        if self.role.table[0].size > 1:
+            return []
+        values, found = self._sorted.ravel(), []
+        for rows in (rows for rows in 6 * 2 ** np.arange(12) if rows <= max(len(values) / 50, 24)):
+            margin, at = 4 * rows, np.arange(0, len(values) - rows, rows // 6)
             low, high = np.maximum(at - margin, 0), np.minimum(at + rows + margin, len(values) - 1)
             inner = values[at + rows] - values[at]
             share = np.where(inner > 0, inner / (values[high] - values[low]), 1.0)
             chance = special.betainc(rows, np.maximum(high - low - rows, 1), share)
-            if chance.min(initial=1) * len(at) < 0.01:
-                best = chance.argmin()
-                found.append((chance[best], values[best] + inner[best] / 2, inner[best] / 2))
+            if chance.min(initial=1) * len(values) < 0.01:
+                best = np.lexsort([share, chance])[0]
+                found.append((chance[best], values[at[best]] + inner[best] / 2, inner[best] / 2))
         return [(middle, width) for _, middle, width in sorted(found)[:2]]
 
     def is_astray(self, x: Array) -> Array:

@@ -1,6 +1,7 @@
 """Starts that put each location among its data, and each width at a share of their spread."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from pointfit.estimation.layout import Dial, Layout
 from pointfit.numerics.newton import ascend
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Constraint, Face
+
+_MOST_CYCLES = 2000
 
 
 class Placer:
@@ -20,9 +23,10 @@ class Placer:
         self._locations = [dial for dial in self.dials if not dial.role.power]
         self.components = sum(int(np.prod(dial.parts)) for dial in self._locations)
         self.is_periodic = any(dial.role.is_periodic for dial in self.dials)
-        set_here = np.concatenate([np.empty(0, int), *(dial.term.depends for dial in self.dials)])
-        amplitudes = np.setdiff1d(np.concatenate([set_here, *layout.with_units]), set_here)
-        self._held = np.setdiff1d(face.free, amplitudes)
+        self._has_weights = len(layout.with_units) < len(layout.grids)
+        self._placed = np.array([j for dial in self.dials for j in dial.term.depends], int)
+        with_units = np.concatenate([self._placed, *layout.with_units])
+        self._held = np.union1d(self._placed, np.setdiff1d(face.free, with_units))
 
     def start(self, leader: Array | None, is_thorough: bool = True) -> Array | None:
         """With a `leader`, only one of its components is moved, and any that have gone astray."""
@@ -31,18 +35,32 @@ class Placer:
         orders = (self.rng.permutation(self.components) for _ in range(count))
         return self._best(self._targets(leader, strata, share) for strata in orders)
 
-    def onto_clumps(self, leader: Array) -> Iterator[Array]:
-        """A narrow, small component is too fine a mark for random guesses to hit."""
+    @cached_property
+    def _clumps(self) -> tuple[Dial | None, list[tuple[float, float]]]:
+        """Only a mixture can have a use for them: it has several locations, or a weight."""
         centres = {dial.role.centre for dial in self.dials}
         dial = next((dial for dial in self._locations if dial.role in centres), None)
-        if dial is None:
-            return
+        is_mixture = self.components > 1 or self._has_weights
+        return dial, dial.clumps() if dial is not None and is_mixture else []
+
+    def missed_clumps(self, leader: Array) -> list[tuple[float, float]]:
+        """Those with no component at their middle."""
+        places = np.concatenate([[], *(dial.read(leader).ravel() for dial in self._locations)])
+        return [own for own in self._clumps[1] if not np.any(np.abs(places - own[0]) < 2 * own[1])]
+
+    def onto_clumps(self, leader: Array) -> Iterator[Array]:
+        """A narrow, small component is too fine a mark for random guesses to hit."""
+        dial, clumps = self._clumps
         turns = [np.roll(np.arange(self.components), k) for k in range(min(self.components, 10))]
-        for middle, width in dial.clumps():
+        for middle, width in clumps:
+            assert dial is not None
             share = width / dial.spread.mean()
             found = self._best(self._targets(leader, strata, share, middle) for strata in turns)
             if found is not None:
-                yield found
+                # Its weight must shrink first, or it would spread out to earn a large one.
+                rest = self.face.holding(self.face.point(found), self._placed)
+                x = rest.lift(ascend(rest, rest.origin[rest.free], 0.1, 12).z)
+                yield found if x is None else x[self.face.free]
 
     def _best(self, options: Iterator[dict[Dial, Array]]) -> Array | None:
         guesses = filter(None, map(self._try, options))
@@ -78,7 +96,7 @@ class Placer:
         for dial in self.dials[len(targets) :]:
             role, sign = dial.role, np.sign(dial.read(self.anchor))
             if role.is_periodic:
-                share = 3 * len(role.table) ** -rng.random(role.shape)
+                share = 3 * min(len(role.table), _MOST_CYCLES) ** -rng.random(role.shape)
             elif role.centre is None:
                 share = 3 * 100 ** -rng.random(role.shape)
             else:

@@ -13,12 +13,14 @@ from pointfit.estimation.placing import Placer
 from pointfit.estimation.scatter import scatter
 from pointfit.estimation.starts import rescale, with_scales_held
 from pointfit.estimation.verdict import Failure, Maximum, certify, local_ascent
+from pointfit.numerics.curvature import DenseCurvature
 from pointfit.numerics.newton import ascend, is_quadratic
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Face
 
 _USUAL, _RUGGED, _DESPERATE = 7, 60, 120  # scouts: at first, among several modes, with none yet
 _PATIENCE = 15  # scouts that find nothing better
+_VAGUE = 0.2  # the error of a log scale or a logit that rests on about two dozen rows
 _ON_A_SAMPLE = 3  # at first, when the rows are so many that a subsample stands in for them
 _WORK = 2e9  # floating-point operations for all scouts, at 15 Hessians each
 
@@ -107,10 +109,39 @@ class Scouts(Finds):
         points = self._starts()
         while len(self._heights) < (self._wanted() if starts is None else starts - 1):
             self._heights.append(self._scout(next(points)))
-        if self.maxima and starts != 1 and not self.face.objective.is_concave:
-            for z in self._placer.onto_clumps(self.ranked()[0].x):
-                self._scout(z, rescaled=False)
+        if starts != 1 and self.usual_count():
+            self._look_at_clumps()
         self._look_for_spikes()
+
+    def review(self, points: list[Array]) -> None:
+        """With more rows than found these points: them, the user's start, and any clumps."""
+        self.begin(self.start, None)
+        for x in points:
+            self._scout(x[self.face.free], rescaled=False)
+        self._look_at_clumps()
+
+    def _look_at_clumps(self) -> None:
+        leader = self.ranked()[0].x if self.maxima else self.anchor
+        for z in self._placer.onto_clumps(leader):
+            self._scout(z, rescaled=False)
+
+    @property
+    def _is_doubtful(self) -> bool:
+        return len(self.maxima) != 1 or self.maxima[0].is_degenerate
+
+    def is_undecided(self, weight: float, margin: float) -> bool:
+        """Whether a component may be too faint for a sample whose rows carry this `weight`."""
+        if not self._placer.components:
+            return False
+        best = max(self.maxima, key=lambda found: found.value, default=None)
+        if best is None or best.is_degenerate or self._placer.missed_clumps(best.x):
+            return True
+        here, is_log = best.summit.curvature, np.isfinite(best.face.stride)
+        if isinstance(here, DenseCurvature):
+            errors = np.linalg.norm(here.root[is_log], axis=1) * np.sqrt(weight)
+            if errors.max(initial=0) > _VAGUE:
+                return True
+        return any(1e-3 < best.value - found.value < margin for found in self.maxima)
 
     def _is_settled(self, best: Maximum) -> bool:
         """Whether many scouts since the first to reach it did no better, and several as well."""
@@ -123,7 +154,7 @@ class Scouts(Finds):
         known, scattered, placer = None, None, self._placer
         for turn in count():
             leader, has_rivals = self.ranked()[0] if self.maxima else None, len(self.maxima) > 1
-            is_doubtful = not leader or has_rivals or leader.is_degenerate or placer.is_periodic
+            is_doubtful = self._is_doubtful or placer.is_periodic
             placed = None
             if placer.dials and turn % 3 < 1 + (is_doubtful or placer.components > 1):
                 placed = placer.start(leader.x if leader and turn % 3 else None, is_doubtful)

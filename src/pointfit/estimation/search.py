@@ -40,7 +40,7 @@ def search(
 ) -> Search:
     pilot = face.objective.pilot()
     rough = face if pilot is None else face.on(pilot)
-    z = rescale(rough, z, layout.with_units)
+    given, z = z, rescale(rough, z, layout.with_units)
     anchor = face.point(z)
     rough.objective.audit(anchor)
     z = scan_jumps(rough, z, afresh=True)
@@ -53,7 +53,11 @@ def search(
         scouts.begin(z, starts)
         scouts.run(starts)
     else:
-        finds = _finish_on_all_rows(face, _explore(face, scouts, z, starts), anchor)
+        origins = _explore(face, scouts, z, starts)
+        if (scouts.maxima or scouts.failures) and scouts.is_undecided(*_weight_and_margin(rough)):
+            finds = _review(face, given, origins, scouts)
+        else:
+            finds = _finish_on_all_rows(face, origins, anchor)
     if finds.maxima and (stuck := finds.stuck()):
         return Search([], [stuck], anchor)
     return Search(finds.ranked(), finds.failures, anchor)
@@ -68,6 +72,24 @@ def _approach(face: Face, sample: Objective, z: Array, otherwise: Array) -> Arra
     return otherwise if x is None else x
 
 
+def _weight_and_margin(sample: Face) -> tuple[float, float]:
+    """What a row of the sample counts for, and how far behind on it is too far to catch up."""
+    weight = 1.0 if sample.objective.weights is None else sample.objective.weights.mean()
+    return weight, (20 + 2 * len(sample.free)) * weight
+
+
+def _review(face: Face, given: Array, origins: list[Array], pilot: Scouts) -> Finds:
+    """The subsample could not tell the maxima apart, so it may have lost the user's start too."""
+    larger = face.objective.rehearsal()
+    wide = face if larger is None else face.on(larger)
+    anchor = face.point(rescale(wide, given, pilot.layout.with_units))
+    scouts = Scouts(wide, anchor, pilot.layout, pilot.rng)
+    scouts.review(origins)
+    if larger is None:
+        return scouts
+    return _finish_on_all_rows(face, [found.x for found in scouts.ranked()[:3]], anchor)
+
+
 def _explore(face: Face, scouts: Scouts, z: Array, starts: int | None) -> list[Array]:
     """The best few points of the subsample, led by the one that the user's start reaches."""
     rough = scouts.face
@@ -78,11 +100,8 @@ def _explore(face: Face, scouts: Scouts, z: Array, starts: int | None) -> list[A
     scouts.run(starts)
     found = [] if own is None else [(first, own.value)]
     found += [(other.x, other.value) for other in scouts.ranked()[:3] if other is not own]
-    # What is this far behind on the sample will not lead on all the rows.
-    weights = rough.objective.weights
-    margin = (20 + 2 * len(z)) * (1 if weights is None else weights.mean())
     best = max((other.value for other in scouts.maxima), default=-np.inf)
-    return [x for x, value in found if value >= best - margin]
+    return [x for x, value in found if value >= best - _weight_and_margin(rough)[1]]
 
 
 def _finish_on_all_rows(face: Face, origins: list[Array], anchor: Array) -> Finds:

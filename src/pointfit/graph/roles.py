@@ -21,7 +21,7 @@ from pointfit.graph.parameters import Parameters
 from pointfit.numerics.types import Array
 
 _MOST_ELEMENTS = 64
-_FEWEST_ROWS, _MOST_ROWS = 5, 2000
+_FEWEST_ROWS, _MOST_VALUES = 5, 500_000
 _EXPONENTS: dict[str, list[float]] = {"TrueDiv": [1, -1], "Sqr": [2], "Neg": [1], "Abs": [1]}
 _SUMS, _PRODUCTS = {"Add", "Sub", "Sum"}, {"Mul", "TrueDiv", "Neg"}
 
@@ -109,11 +109,11 @@ class _Reader:
             return None
         table = np.reshape(self.values.value(column[0]), lengths)
         table = np.moveaxis(table, along, range(len(along))).reshape(-1, *rest)
-        table = table[:: 1 + len(table) // _MOST_ROWS].astype(float)
+        table = table[:: 1 + len(table) * int(np.prod(rest)) // _MOST_VALUES].astype(float)
         table = table[np.isfinite(table).reshape(len(table), -1).all(1)]
         if not (len(table) and np.ptp(table, axis=0).all()):
             return None
-        return Role(few[0], shape, table[np.argsort(table.reshape(len(table), -1)[:, 0])], **traits)
+        return Role(few[0], shape, table, **traits)
 
     def _feeds(self, var: Any, kinds: set[str], past: set[str], depth: int = 4) -> bool:
         return depth > 0 and any(
