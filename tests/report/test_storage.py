@@ -1,5 +1,6 @@
 """pf.save and pf.load."""
 
+import dataclasses
 import datetime
 import shutil
 from pathlib import Path
@@ -335,3 +336,12 @@ def test_a_version_1_file_still_loads():
         np.testing.assert_allclose(rows.loc["rate[Nord]"][:2], [15 / 4, 15**0.5 / 4], 1e-6)
         assert rows.loc["rate[Süd]", "estimate"] == 0
         assert pf.to_arviz(fit, draws=10).posterior["rate"].shape == (1, 10, 2)
+
+
+def test_a_fit_that_an_earlier_version_judged_otherwise_opens_with_its_model(path):
+    model = version_1_model()
+    fit = pf.fit(model)
+    pf.save(dataclasses.replace(fit, status="unidentified", se=2 * fit.se), path, draws=10)
+    loaded = pf.load(path, model)
+    assert loaded.status == "unidentified"
+    xr.testing.assert_equal(loaded.se, 2 * fit.se)

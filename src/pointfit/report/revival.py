@@ -161,12 +161,11 @@ def _require_same_objective(
 
 
 def _require_same_answer(saved: Fit, found: Fit) -> None:
+    """Not the status or errors: the objective fixes them, and a later version may judge better."""
     for role in _ROLES:
         theirs, ours = (getattr(fit.description, role) for fit in (found, saved))
         if theirs != ours:
             raise ModelError(f"Its {role} are ({listing(theirs)}), not ({listing(ours)}).")
-    if found.status != saved.status:
-        raise ModelError(f'Its maximum is "{found.status}", not "{saved.status}".')
     for name, estimate in saved.estimate.items():
         if name not in found.estimate:
             raise ModelError(f"It has no `{name}`.")
@@ -176,8 +175,8 @@ def _require_same_answer(saved: Fit, found: Fit) -> None:
         se = saved.se[name].values
         rounding = 1e-9 * np.abs(estimate.values) + 1e-12
         moved = np.abs(found.estimate[name].values - estimate.values) > 0.01 * se + rounding
-        if (moved | (np.abs(found.se[name].values - se) > 0.05 * se + rounding)).any():
-            raise ModelError(f"It gives `{name}` another estimate or standard error.")
+        if moved.any():
+            raise ModelError(f"It gives `{name}` another estimate.")
 
 
 def _overlaid(fresh: xr.Dataset, saved: xr.Dataset) -> xr.Dataset:
