@@ -55,6 +55,7 @@ def read(folder):
 
 def with_pointfit():
     import pymc as pm
+    import pytensor.link.c.exceptions  # noqa: F401  find_MAP imports it, and setuptools with it
 
     import pointfit as pf
 

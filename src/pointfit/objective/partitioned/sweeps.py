@@ -24,12 +24,14 @@ def _blocks(table: Array) -> list[slice]:
 def extreme_rows(array: Any) -> Array:
     """For each column, a row with its lowest value and one with its highest, or with a NaN."""
     table, found = _as_table(array), []
-    for rows in _blocks(table):
-        columns = np.array(table[rows].T, order="C")
-        found += [rows.start + columns.argmin(1), rows.start + columns.argmax(1)]
-    candidates, every = np.array(found), np.arange(table.shape[1])
-    values = table[candidates, every]
-    return candidates[[values.argmin(0), values.argmax(0)], every].ravel()
+    blocks = _blocks(table)
+    # NumPy is fast only along the axis that is contiguous, and `argmin` copies what is read-only.
+    parts = (table[rows] if table.flags.f_contiguous else table[rows].copy("F") for rows in blocks)
+    lows, highs = np.array([(part.min(0), part.max(0)) for part in parts]).swapaxes(0, 1)
+    for column, low, high in zip(table.T, lows.argmin(0), highs.argmax(0), strict=True):
+        found.append(blocks[low].start + column[blocks[low]].argmin())
+        found.append(blocks[high].start + column[blocks[high]].argmax())
+    return np.array(found, int)
 
 
 def fingerprint(rows: Rows) -> int:
