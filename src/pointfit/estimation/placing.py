@@ -15,7 +15,10 @@ _MOST_CYCLES = 2000
 
 
 class Placer:
-    """Each start is the best of a few guesses, once the amplitudes have been fitted to each."""
+    """Each start is the best of a few guesses, once the amplitudes have been fitted to each.
+
+    Meanwhile the locations, widths and weights are `held`.
+    """
 
     def __init__(self, face: Face, anchor: Array, layout: Layout, rng: np.random.Generator) -> None:
         self.face, self.anchor, self.rng = face, anchor, rng
@@ -26,7 +29,7 @@ class Placer:
         self._has_weights = len(layout.with_units) < len(layout.grids)
         self._placed = np.array([j for dial in self.dials for j in dial.term.depends], int)
         with_units = np.concatenate([self._placed, *layout.with_units])
-        self._held = np.union1d(self._placed, np.setdiff1d(face.free, with_units))
+        self.held = np.union1d(self._placed, np.setdiff1d(face.free, with_units))
 
     def start(self, leader: Array | None, is_thorough: bool = True) -> Array | None:
         """With a `leader`, only one of its components is moved, and any that have gone astray."""
@@ -114,7 +117,7 @@ class Placer:
         placed = self.face.constrained(self.anchor, constraints)
         if placed is None:
             return None
-        rest = self.face.holding(placed.origin, self._held)
+        rest = self.face.holding(placed.origin, self.held)
         z = rest.origin[rest.free]
         if len(z) and not (rest.costly or has_kinks(rest, rest.origin)):
             z = ascend(rest, z, 0.1, 8).z

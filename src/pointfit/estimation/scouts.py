@@ -131,15 +131,15 @@ class Scouts(Finds):
 
     def is_undecided(self, weight: float, margin: float) -> bool:
         """Whether a component may be too faint for a sample whose rows carry this `weight`."""
-        if not self._placer.components:
+        placer, corners = self._placer, self.face.objective.corners(self.anchor)
+        if not placer.components or any(corner.kind == "jump" for corner in corners):
             return False
         best = max(self.maxima, key=lambda found: found.value, default=None)
-        if best is None or best.is_degenerate or self._placer.missed_clumps(best.x):
+        if best is None or best.geometry.ridges or placer.missed_clumps(best.x):
             return True
-        here, is_log = best.summit.curvature, np.isfinite(best.face.stride)
-        if isinstance(here, DenseCurvature):
-            errors = np.linalg.norm(here.root[is_log], axis=1) * np.sqrt(weight)
-            if errors.max(initial=0) > _VAGUE:
+        if isinstance(here := best.summit.curvature, DenseCurvature):
+            shaping = np.isfinite(best.face.stride) & np.isin(best.face.free, placer.held)
+            if np.linalg.norm(here.root[shaping], axis=1).max(initial=0) * weight**0.5 > _VAGUE:
                 return True
         return any(1e-3 < best.value - found.value < margin for found in self.maxima)
 
