@@ -66,6 +66,18 @@ def test_many_sorted_partitions(family):
     assert_same_fit(*both(model, data, arrays(data, MANY)))
 
 
+def test_a_faint_line_that_the_smallest_sample_cannot_see(monkeypatch):
+    monkeypatch.setattr(survey, "SAMPLE_ROWS", 30_000)
+    rng = np.random.default_rng(0)
+    y = rng.permutation(np.append(rng.uniform(0, 60, 59_700), rng.normal(37, 0.05, 300)))
+    with pm.Model() as model:
+        share, line = pm.Uniform("share"), pm.Normal.dist(pm.Flat("at"), pm.HalfFlat("width"))
+        parts = [line, pm.Uniform.dist(0, 60)]
+        pm.Mixture("outcome", [share, 1 - share], parts, observed=pm.Data("y", y[:10]))
+    fit = pf.fit(model, data=arrays({"y": y}, 10_000), progressbar=False)
+    assert abs(fit.estimate["at"] - 37) < 3 * fit.se["at"] < 0.03
+
+
 def test_files_sorted_by_the_response():
     model, data = cases.logistic()
     order = np.argsort(data["y"], kind="stable")

@@ -87,7 +87,7 @@ def _review(face: Face, given: Array, origins: list[Array], pilot: Scouts) -> Fi
     scouts.review(origins)
     if larger is None:
         return scouts
-    return _finish_on_all_rows(face, [found.x for found in scouts.ranked()[:3]], anchor)
+    return _finish_on_all_rows(face, _contenders(scouts), anchor)
 
 
 def _explore(face: Face, scouts: Scouts, z: Array, starts: int | None) -> list[Array]:
@@ -98,10 +98,17 @@ def _explore(face: Face, scouts: Scouts, z: Array, starts: int | None) -> list[A
         return [first]
     own = scouts.begin(first[face.free], starts, 60)
     scouts.run(starts)
-    found = [] if own is None else [(first, own.value)]
+    return _contenders(scouts, own, first)
+
+
+def _contenders(
+    scouts: Scouts, own: Maximum | Failure | None = None, first: Array | None = None
+) -> list[Array]:
+    """A sample's points that may lead on all the rows. `first` stands for the user's `own`."""
+    found = [] if own is None or first is None else [(first, own.value)]
     found += [(other.x, other.value) for other in scouts.ranked()[:3] if other is not own]
     best = max((other.value for other in scouts.maxima), default=-np.inf)
-    return [x for x, value in found if value >= best - _weight_and_margin(rough)[1]]
+    return [x for x, value in found if value >= best - _weight_and_margin(scouts.face)[1]]
 
 
 def _finish_on_all_rows(face: Face, origins: list[Array], anchor: Array) -> Finds:
