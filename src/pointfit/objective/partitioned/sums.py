@@ -15,7 +15,7 @@ from pointfit.objective.partitioned.recipe import Recipe, Rows
 from pointfit.objective.partitioned.resampling import Clusterwise, Resample, Rowwise
 from pointfit.objective.term import add_up
 
-THINNING = 25  # a head start comes from one partition in this many
+THINNING = 50  # a head start comes from one partition in this many
 _REMEMBERED = 4
 _CHEAP_HESSIAN = 5000  # operations for each row; reading the row takes about as long
 

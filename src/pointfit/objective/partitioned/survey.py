@@ -18,7 +18,7 @@ from pointfit.objective.partitioned.sweeps import combined, extreme_rows, finger
 from pointfit.objective.partitioned.table import Table
 from pointfit.objective.term import add_up
 
-SAMPLE_ROWS = 250_000
+SAMPLE_ROWS = 100_000
 _SAMPLE_VALUES = 2**22
 
 type Errand = Callable[[Rows], Derivatives | None]  # a sum to take while the rows are at hand
