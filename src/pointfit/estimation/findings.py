@@ -14,6 +14,7 @@ from pointfit.objective.corners import Corner
 from pointfit.objective.problem import Problem
 
 _MOST_DIRECTIONS = 5
+_ON_A_KINK = "Such values have no Wald error, and the other errors take them as known."
 _STATUSES = ("infinite", "nonsmooth", "boundary", "unidentified")
 
 
@@ -152,8 +153,7 @@ def _corners(table: _Table) -> list[Finding]:
             found.append(Finding("nonsmooth", tuple(table.labels), cause, remedy))
         elif rests and corner.kind == "kink":
             cause = f"The maximum is on a kink of the prior of `{name}`{where}."
-            remedy = "Such values have no Wald error, and the other errors take them as known."
-            found.append(Finding("nonsmooth", labels, cause, remedy))
+            found.append(Finding("nonsmooth", labels, cause, _ON_A_KINK))
         elif rests and corner.is_likelihood and _moves_with_response(solution, corner):
             cause = (
                 f"The support of `{name}` depends on the parameters, and the data touch its "
@@ -178,8 +178,7 @@ def _hidden_kinks(table: _Table) -> list[Finding]:
     solution, pinned = table.solution, table.all.pinned
     if len(solution.maximum.geometry.cusps):
         cause = f"The density comes to a point at {table.values(pinned) or 'the maximum'}."
-        remedy = "Such values have no Wald error, and the other errors take them as known."
-        return [Finding("nonsmooth", tuple(table.labels[pinned]), cause, remedy)]
+        return [Finding("nonsmooth", tuple(table.labels[pinned]), cause, _ON_A_KINK)]
     if not solution.tables:
         return []
     cause = f"The density of {listing(solution.tables)} is interpolated from a table."

@@ -7,6 +7,7 @@ import numpy as np
 
 from pointfit.estimation.cornering import has_kinks
 from pointfit.estimation.layout import Dial, Layout
+from pointfit.estimation.starts import with_held
 from pointfit.numerics.newton import ascend
 from pointfit.numerics.types import Array
 from pointfit.objective.face import Constraint, Face
@@ -61,9 +62,7 @@ class Placer:
             found = self._best(self._targets(leader, strata, share, middle) for strata in turns)
             if found is not None:
                 # Its weight must shrink first, or it would spread out to earn a large one.
-                rest = self.face.holding(self.face.point(found), self._placed)
-                x = rest.lift(ascend(rest, rest.origin[rest.free], 0.1, 12).z)
-                yield found if x is None else x[self.face.free]
+                yield with_held(self.face, self.face.point(found), self._placed, 0.1, 12)
 
     def _best(self, options: Iterator[dict[Dial, Array]]) -> Array | None:
         guesses = filter(None, map(self._try, options))

@@ -89,14 +89,19 @@ def from_data(face: Face, base: Array, rng: np.random.Generator) -> Iterator[Arr
         yield guesses[np.argmax(np.nan_to_num(face.values(guesses), nan=-np.inf, posinf=-np.inf))]
 
 
+def with_held(face: Face, x: Array, held: Array, tolerance: float, iterations: int) -> Array:
+    """The free coordinates after a short climb from `x`, in which those in `held` stay put."""
+    rest = face.holding(x, held)
+    end = rest.lift(ascend(rest, x[rest.free], tolerance, iterations).z)
+    return (x if end is None else end)[face.free]
+
+
 def with_scales_held(face: Face, z: Array) -> Array:
     """The best point for the given scales, which therefore cannot collapse on the way."""
     x = face.lift(z)
     if x is None or has_kinks(face, x):
         return z
-    held = face.holding(x, face.free[np.isfinite(face.stride)])
-    x = held.lift(ascend(held, x[held.free], 1e-2, 20).z)
-    return z if x is None else x[face.free]
+    return with_held(face, x, face.free[np.isfinite(face.stride)], 1e-2, 20)
 
 
 def rescale(face: Face, z: Array, spans: Sequence[Array]) -> Array:
