@@ -7,22 +7,12 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pointfit.conclusion import conclude
-from pointfit.diagnose.findings import explain
-from pointfit.diagnose.hierarchy import reject_unintegrated_effects
-from pointfit.diagnose.verdict import certify
 from pointfit.errors import ModelError
+from pointfit.maximisation import maximise
 from pointfit.model.inputs.arguments import by_name
-from pointfit.numerics.types import Array
-from pointfit.objective.problem import Problem
 from pointfit.objective.request import Request, names_in
-from pointfit.optimize.first_point import feasible_start, prepare, restrict_problem
-from pointfit.optimize.layout import Layout
-from pointfit.optimize.maximum import Failure
 from pointfit.optimize.progress import progress
-from pointfit.optimize.search import Outcome, Search
 from pointfit.optimize.setup import build_problem
-from pointfit.optimize.surrogate import certify_by_surrogate
 from pointfit.result import Fit
 
 type Seed = int | np.random.Generator | None
@@ -34,7 +24,7 @@ def fit(
     flat: bool | Sequence[str] = False,
     fixed: Mapping[Any, Any] | None = None,
     integrate: Sequence[str] | None = None,
-    quadrature: int = 1,
+    quadrature: int | None = None,
     potentials: Mapping[str, str] | None = None,
     weights: Any = None,
     data: object = None,
@@ -58,8 +48,9 @@ def fit(
     integrate : list of str, optional
         Random effects, missing values or discrete unknowns to integrate out. An empty list
         asks for the joint local mode of a hierarchical model.
-    quadrature : int
-        Gauss-Hermite points for each integrated effect; 1 is the Laplace approximation.
+    quadrature : int, optional
+        Gauss-Hermite points for each integrated effect; 1 is the Laplace approximation. By
+        default, the integral is made as accurate as the estimates need.
     potentials : dict, optional
         Whether each Potential is ``"likelihood"`` or ``"prior"``. Needed beside observed variables.
     weights : array or dict of arrays, optional
@@ -103,27 +94,11 @@ def fit(
     with progress("Fitting", progressbar):
         problem = build_problem(model, request, data)
         problem.reject_missing_levels()
-        restricted, z = prepare(problem, by_name(initvals, "`initvals`"))
-        reject_unintegrated_effects(problem, restricted, restricted.point(z))
         # New data for a model that has been fitted before are a refit, which Newton does alone.
         is_refit = data is not None and problem.graph.memo.get("fitted", False)
-        search = Search(restricted, Layout(problem), certify, starts, generator(random_seed))
-        found = search.run(z, is_refit)
-        if not found.maxima and ((other := feasible_start(problem, restricted)) != z).any():
-            found = search.run(other)
-        problem.graph.memo["fitted"] = True
-        return conclude(problem, restricted, found)
+        given = by_name(initvals, "`initvals`")
+        return maximise(problem, given, starts, generator(random_seed), is_refit)
 
 
 def generator(seed: Seed) -> np.random.Generator:
     return np.random.default_rng(0 if seed is None else seed)
-
-
-def refit(problem: Problem, near: Array, initial: Array) -> Fit:
-    """The maximum that is reached from a point of a related fit, with no search for others."""
-    restricted = restrict_problem(problem, near)
-    z, samples = restricted.origin[restricted.free], problem.objective.units.subsamples()
-    found = certify_by_surrogate(restricted, z, initial, certify, samples)
-    if isinstance(found, Failure):
-        raise explain(problem, found)
-    return conclude(problem, restricted, Outcome([found], [], initial))

@@ -18,13 +18,14 @@ from scipy import stats
 import pointfit.tolerances as tol
 from pointfit.diagnose.information import expected_information, transform_curvature
 from pointfit.errors import ModelError, listing
-from pointfit.fit import Seed, generator, refit
+from pointfit.fit import Seed, generator
 from pointfit.inference import methods
 from pointfit.inference.boundaries import boundary_parameters
 from pointfit.inference.covariance import chosen
 from pointfit.inference.nesting import require_comparable, restrictions
 from pointfit.inference.quantities import Quantity, resolve
 from pointfit.inference.uncertainty import Uncertainty
+from pointfit.maximisation import refit
 from pointfit.model.inputs.arguments import by_name, in_shape
 from pointfit.model.inputs.frames import read_numbers
 from pointfit.model.parameters import EDGE

@@ -17,13 +17,13 @@ from scipy import interpolate, stats
 import pointfit.tolerances as tol
 from pointfit.diagnose.weak_profile import BetterPoint
 from pointfit.errors import FitError, ModelError
-from pointfit.fit import refit
 from pointfit.inference import methods
 from pointfit.inference.axis import Axis
 from pointfit.inference.quantities import Quantity, resolve
 from pointfit.inference.shortcut import direct_ends, has_shortcut
 from pointfit.inference.tracing import End, Path
 from pointfit.inference.uncertainty import Uncertainty, critical_value
+from pointfit.maximisation import refit
 from pointfit.numerics.types import Array
 from pointfit.optimize.progress import progress, quietly
 from pointfit.result import Fit

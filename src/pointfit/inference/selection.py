@@ -19,7 +19,7 @@ import pointfit.tolerances as tol
 from pointfit.diagnose.information import covariance_root
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError
-from pointfit.fit import Seed, generator, refit
+from pointfit.fit import Seed, generator
 from pointfit.inference import methods
 from pointfit.inference.draws import (
     approximate_posterior,
@@ -29,6 +29,7 @@ from pointfit.inference.draws import (
 )
 from pointfit.inference.nesting import require_comparable
 from pointfit.inference.sandwich import bread, meat
+from pointfit.maximisation import refit
 from pointfit.numerics.types import Array
 from pointfit.optimize.progress import progress
 from pointfit.result import Fit, Mode

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from pointfit.diagnose.solution import Solution
-from pointfit.fit import refit
 from pointfit.inference.refits import Refits
 from pointfit.inference.resampling import Job, Scheme
+from pointfit.maximisation import refit
 from pointfit.model.building import pytensor_lock
 from pointfit.model.inputs.packing import pack, unpack
 from pointfit.objective.problem import Problem

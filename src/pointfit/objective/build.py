@@ -53,7 +53,7 @@ def _integrated(problem: JointModel, plain: Joint, joint: Objective, latent: Arr
     if outside:
         joint = joint.likelihood({part.name for part in plain.parts} - outside)
     marginal = LaplaceMarginal(joint, latent, names, parameters.start, parameters.stride)
-    points = int(problem.request.quadrature)
+    points = int(problem.request.quadrature or 1)
     found = marginal if points == 1 else Quadrature(marginal, points)
     if not outside:
         return found

@@ -25,7 +25,8 @@ class Request:
     weights: Any = None
     jacobian: bool = False
     jeffreys: bool = False
-    quadrature: int = 1
+    quadrature: int | None = 1
+    rule: tuple[Any, ...] = ()  # how the effects are integrated, once `quadrature=None` has chosen
 
     def drops(self, name: str) -> bool:
         """Whether this variable's prior is dropped. Integrated effects keep their density."""
@@ -60,9 +61,10 @@ class Request:
                 raise ModelError(
                     f"`{name}` is in `integrate`, so it cannot be in `flat` or `fixed`."
                 )
-        if not (self.quadrature == int(self.quadrature) and 1 <= self.quadrature <= 100):
+        points = 1 if self.quadrature is None else self.quadrature
+        if not (points == int(points) and 1 <= points <= 100):
             raise ModelError("`quadrature` must be a whole number of points from 1 to 100.")
-        if self.quadrature > 1 and not self.integrate:
+        if points > 1 and not self.integrate:
             raise ModelError("`quadrature` needs effects to integrate: name them in `integrate`.")
         self._check_unknowns(graph)
 

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import FitError, ModelError, listing
-from pointfit.fit import refit
+from pointfit.maximisation import refit
 from pointfit.model.inputs.arguments import by_name
 from pointfit.model.inputs.frames import read_numbers
 from pointfit.model.inputs.labels import Axes, as_dataset
