@@ -27,11 +27,13 @@ class Request:
     jeffreys: bool = False
     quadrature: int | None = 1
     rule: tuple[Any, ...] = ()  # how the effects are integrated, once `quadrature=None` has chosen
+    coefficients: tuple[str, ...] = ()  # those in `integrate` whose priors `flat` may drop
+    is_sampled: bool = False  # whether `weights` are inverse probabilities, not frequencies
 
     def drops(self, name: str) -> bool:
         """Whether this variable's prior is dropped. Integrated effects keep their density."""
         asked = self.flat if isinstance(self.flat, bool) else name in self.flat
-        return asked and name not in (self.integrate or ())
+        return asked and (name in self.coefficients or name not in (self.integrate or ()))
 
     def role(self, graph: ModelGraph, potential: str) -> str | None:
         """A Potential is the likelihood when nothing else is; otherwise the user must say."""
@@ -57,7 +59,8 @@ class Request:
                     f'potentials={{"{name}": "likelihood"}} or potentials={{"{name}": "prior"}}.'
                 )
         for name in self.integrate or ():
-            if name in listed or any(key.partition("[")[0] == name for key in self.fixed):
+            is_dropped = name in listed and name not in self.coefficients
+            if is_dropped or any(key.partition("[")[0] == name for key in self.fixed):
                 raise ModelError(
                     f"`{name}` is in `integrate`, so it cannot be in `flat` or `fixed`."
                 )
