@@ -11,17 +11,15 @@ give that selected inverse without forming the rest.
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
 from functools import cached_property
 
-import numba
 import numpy as np
-import pytensor
 import qdldl
 from scipy import linalg, sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from pointfit.errors import ModelError
+from pointfit.numerics.sparse_loops import subtract_outer, subtract_product, takahashi
 from pointfit.numerics.types import Array, Matrix
 
 _ALL_DENSE = 150  # coordinates; up to here, LAPACK takes less time than a sparse analysis
@@ -44,6 +42,7 @@ class Pattern:
         self.cols, self.rows = np.divmod(self.keys, max(size, 1))
         self.diagonal = np.flatnonzero(self.rows == self.cols)
         self._spare: deque[qdldl.Solver] = deque(maxlen=_SPARE_SOLVERS)
+        self._in_factor: Array | None = None  # where a sparse inverse holds each entry
 
     def __getstate__(self) -> dict[str, object]:
         """QDLDL's solvers cannot be pickled."""
@@ -198,10 +197,11 @@ class _Bordered(Factor):
         self.ratios = values[border.cross] / self.diagonal[border.owner]
         shape = (len(border.alone), count)
         self.coupling = sparse.csr_array((self.ratios, border.other, border.starts), shape=shape)
+        self._rows = len(border.alone), border.starts, border.other, self.ratios
         schur = np.zeros((count, count))
         schur[border.inside_at] = values[border.inside]
         if len(border.cross):
-            _subtract_outer(schur, border.starts, border.other, self.ratios, self.diagonal)
+            subtract_outer(schur, count, *self._rows, self.diagonal)
         self.upper, failed = linalg.lapack.dpotrf(schur.T, overwrite_a=True, clean=False)
         if failed:
             raise linalg.LinAlgError
@@ -234,7 +234,8 @@ class _Bordered(Factor):
             lower = linalg.lapack.dpotri(self.upper)[0].T
             entries[border.inside] = lower[border.inside_at]
         if len(border.cross):
-            cross = _cross_inverse(lower, border.starts, border.other, self.ratios)
+            cross = np.zeros(len(border.cross))
+            subtract_product(cross, lower, len(lower), *self._rows)
             entries[border.cross] = cross
             alone -= np.bincount(border.owner, cross * self.ratios, len(alone))
         entries[self.pattern.diagonal[border.alone]] = alone
@@ -284,72 +285,17 @@ class _Qdldl(Factor):
         return self.solve((scaled + self.lower @ scaled)[self.place])
 
     def _invert(self) -> Array:
-        lower = self.lower.tocsc().sorted_indices()
-        rows, cols = self.place[self.pattern.rows], self.place[self.pattern.cols]
-        return _takahashi(lower.indptr, lower.indices, lower.data, self.ordered_pivots, rows, cols)
-
-
-def _compiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:
-    """Cached beside PyTensor's compiled code, since this package may be installed read-only."""
-    chosen = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = chosen or str(pytensor.config.base_compiledir / "pointfit")
-    try:
-        return numba.njit(cache=True, nogil=True)(function)
-    finally:
-        numba.config.CACHE_DIR = chosen
-
-
-@_compiled
-def _subtract_outer(lower: Array, starts: Array, other: Array, ratio: Array, pivot: Array) -> None:
-    for i in range(len(pivot)):
-        for a in range(starts[i], starts[i + 1]):
-            row, scaled = lower[other[a]], ratio[a] * pivot[i]
-            for b in range(starts[i], a + 1):
-                row[other[b]] -= scaled * ratio[b]
-
-
-@_compiled
-def _cross_inverse(lower: Array, starts: Array, other: Array, ratio: Array) -> Array:
-    cross = np.zeros(len(other))
-    for i in range(len(starts) - 1):
-        for a in range(starts[i], starts[i + 1]):
-            row = lower[other[a]]
-            cross[a] -= row[other[a]] * ratio[a]
-            for b in range(starts[i], a):
-                cross[a] -= row[other[b]] * ratio[b]
-                cross[b] -= row[other[b]] * ratio[a]
-    return cross
-
-
-@_compiled
-def _takahashi(
-    starts: Array, index: Array, factor: Array, pivots: Array, rows: Array, cols: Array
-) -> Array:
-    """Takahashi's recurrence for the inverse Z of L D L', on the pattern of L.
-
-    From the last column back, Z[i, j] = (i == j) / D[j] - sum over k > j of Z[i, k] L[k, j].
-    """
-    below, diagonal = np.zeros(len(factor)), 1 / pivots
-    for j in range(len(pivots) - 1, -1, -1):
-        for a in range(starts[j], starts[j + 1]):
-            k = index[a]
-            below[a] -= diagonal[k] * factor[a]
-            at = starts[k]
-            for b in range(a + 1, starts[j + 1]):
-                while index[at] < index[b]:
-                    at += 1
-                below[a] -= below[at] * factor[b]
-                below[b] -= below[at] * factor[a]
-        for a in range(starts[j], starts[j + 1]):
-            diagonal[j] -= below[a] * factor[a]
-    entries = np.empty(len(rows))
-    for e in range(len(rows)):
-        j, i = min(rows[e], cols[e]), max(rows[e], cols[e])
-        if i == j:
-            entries[e] = diagonal[j]
-        else:
-            entries[e] = below[starts[j] + np.searchsorted(index[starts[j] : starts[j + 1]], i)]
-    return entries
+        lower, size = self.lower, self.pattern.size
+        lower.sort_indices()
+        below, diagonal = np.zeros(lower.nnz), 1 / self.ordered_pivots
+        takahashi(below, diagonal, size, lower.indptr, lower.indices, lower.data)
+        if self.pattern._in_factor is None:  # the ordering depends on the pattern alone
+            rows, cols = self.place[self.pattern.rows], self.place[self.pattern.cols]
+            stored = np.repeat(np.arange(size) * size, np.diff(lower.indptr)) + lower.indices
+            wanted = np.minimum(rows, cols) * size + np.maximum(rows, cols)
+            found = np.searchsorted(stored, wanted)
+            self.pattern._in_factor = np.where(rows == cols, lower.nnz + rows, found)
+        return np.concatenate([below, diagonal])[self.pattern._in_factor]
 
 
 def row_pairs(left: Matrix, right: Matrix) -> tuple[Array, Array, Array, Array]:
