@@ -50,7 +50,11 @@ def prior_parts(
         flat = all(map(is_flat, terms))
         flat = flat or (not is_always_possible and is_constant_inside(density, factory.values))
         height = sum(_height(term, parameters) for term in terms) if flat else np.nan
-        if name in integrated or name in owners:
+        if name in request.coefficients and request.drops(name):  # REML gives it a flat prior
+            roles["flat"].append(name)
+            roles["dropped"] += [] if flat else [name]
+            terms = []
+        elif name in integrated or name in owners:
             roles["flat"] += [name] if flat and own and name not in penalised else []
         elif np.isfinite(height):
             roles["flat"].append(name)
