@@ -118,6 +118,8 @@ def _raw_bounds(op: str, args: tuple[Expr, ...]) -> tuple[float, float, bool, bo
         return -math.inf if signed else 0.0, math.inf, a.low > 0, finite
     if op == "exp" and a.op == "sub" and a.args[1].op == "logsumexp":
         return 0.0, 1.0 if a.args[0] in a.args[1].args else math.inf, True, True
+    if op == "exp" and a.op == "neg" and a.args[0].op == "logsumexp":  # the reference class
+        return 0.0, 1.0 if any(t.low >= 0 for t in a.args[0].args) else math.inf, True, True
     if op in _MONOTONE:
         ends = FUNCTIONS[op](_ends(a))
         finite = {"log": a.low > 0, "log1p": a.low > -1, "log1mexp": a.high < 0}.get(op, True)

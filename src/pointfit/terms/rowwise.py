@@ -8,6 +8,7 @@ import numpy as np
 
 from pointfit.algebra.expression import Expr
 from pointfit.algebra.kernel import Key, kernel_for
+from pointfit.algebra.shape import is_concave
 from pointfit.numerics.types import (
     DIFFERENCED,
     EXACT,
@@ -74,6 +75,10 @@ class RowTerm(Term):
     @property
     def precision(self) -> float:
         return DIFFERENCED if self.kernel.is_differenced else EXACT
+
+    @property
+    def is_concave(self) -> bool:
+        return is_concave(self.formula)
 
     def with_formula(self, formula: Expr) -> "RowTerm":
         return RowTerm(formula, self.columns, self.scalars, self.designs, self.count, self.size)

@@ -4,14 +4,17 @@ import math
 from functools import reduce
 
 import numpy as np
+import pytensor.scalar as ps
 from pytensor.graph.basic import Variable
 from pytensor.tensor.basic import MakeVector, ScalarFromTensor
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import All
 
 from pointfit.algebra.build import call, where
 from pointfit.algebra.expression import IMPOSSIBLE, TRUE, Expr, constant
 from pointfit.model.evaluation.evaluator import through
 from pointfit.model.evaluation.scalars import UnsupportedError
+from pointfit.model.lowering.contractions import softmax_axes
 from pointfit.model.lowering.elements import ElementReader
 from pointfit.model.lowering.idioms import note_mixture
 from pointfit.model.lowering.rows import Each, Index
@@ -51,8 +54,12 @@ def _holds(rows: ElementReader, test: Variable, checked: Variable, index: Index)
     lengths, checked_shape = rows.values.shape(test), rows.values.shape(checked)
     if not rows.values.varies(test) and np.all(rows.values.value(test)):
         return TRUE
+    if _bounds_a_share(rows, test):
+        return TRUE
     if lengths == checked_shape:
         return rows.at(test, index)
+    if len(index) > 1 and lengths[: len(index)] == checked_shape:
+        return _all(rows.along(test, range(len(index), len(lengths)), index))
     if lengths[:1] == checked_shape[:1] and isinstance(index[0], Each):
         if len(lengths) == len(checked_shape) and all(
             n in (1, m) for n, m in zip(lengths, checked_shape, strict=True)
@@ -62,6 +69,19 @@ def _holds(rows: ElementReader, test: Variable, checked: Variable, index: Index)
     if rows.values.size(test) > 1 and rows.apart(test)[1] is TRUE:
         return TRUE
     return _all(rows.along(test, None, ()))
+
+
+def _bounds_a_share(rows: ElementReader, test: Variable) -> bool:
+    """Whether the test is that a softmax is at least 0, or at most 1."""
+    node = test.owner
+    kind = type(node.op.scalar_op) if node and isinstance(node.op, Elemwise) else None
+    if kind not in (ps.GE, ps.LE):
+        return False
+    low, high = node.inputs if kind is ps.LE else node.inputs[::-1]
+    if not rows.values.varies(low):
+        return bool(softmax_axes(high) and np.all(rows.values.value(low) <= 0))
+    is_data = not rows.values.varies(high)
+    return bool(is_data and softmax_axes(low) and np.all(rows.values.value(high) >= 1))
 
 
 def _all(tests: list[Expr]) -> Expr:

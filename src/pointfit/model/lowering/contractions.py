@@ -9,10 +9,12 @@ import pytensor.scalar as ps
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.special import Softmax
 from scipy import sparse
 
-from pointfit.algebra.build import call, div, exp, log, mul, sub, total, where
-from pointfit.algebra.expression import HALF, IMPOSSIBLE, ZERO, Expr
+from pointfit.algebra.build import add, call, div, exp, log, mul, sub, total, where
+from pointfit.algebra.expression import HALF, IMPOSSIBLE, ONE, ZERO, Expr
+from pointfit.algebra.linear import is_linear, linear_parts
 from pointfit.model.evaluation.evaluator import through
 from pointfit.model.evaluation.operations import is_product, reduced_axes, truncates
 from pointfit.model.evaluation.scalars import UnsupportedError, scalar_formula
@@ -22,6 +24,7 @@ from pointfit.numerics.types import Array, Matrix
 
 _SMALL_MATRIX = 6
 _LONGEST_CUMSUM = 3000
+_FULL_ENOUGH = 0.1  # share of a matrix's entries, above which BLAS beats a sparse product
 
 
 def _product(rows: ElementReader, matrix: Matrix, row: int | Each, positions: Array) -> Expr:
@@ -72,6 +75,8 @@ def reduction(rows: ElementReader, var: Variable, index: Index) -> Expr:
         raise UnsupportedError("a reduction that rounds")
     count = int(np.prod([lengths[axis] for axis in axes]))
     if type(op.scalar_op) is ps.Add:
+        if softmax_axes(source) == sorted(axes):
+            return ONE
         if count > 4 and list(axes) == [1] and (pair := _design_and_coefficients(rows, source)):
             return _product(rows, pair[0], index[0], rows.positions(pair[1])[0])
         if count > SHORT and not any(isinstance(entry, Each) for entry in index):
@@ -81,11 +86,59 @@ def reduction(rows: ElementReader, var: Variable, index: Index) -> Expr:
                 picks.insert(axis, grid)
             if rows.count > 1:
                 return rows.source(rows.append(Inner(source, tuple(picks)), (op.axis, index)))
-        return total(rows.along(source, axes, index))
+        if count <= rows.longest:
+            return total(rows.along(source, axes, index))
+    if type(op.scalar_op) in (ps.Add, ps.Mul) and count > rows.longest:
+        return _long_reduction(rows, var, index)
     elements = rows.along(source, axes, index)
     if not elements:
         return rows.data(rows.take(np.asarray(rows.values.value(var)), index))
     return reduce(lambda a, b: scalar_formula(op.scalar_op, [a, b], var.owner), elements)
+
+
+def softmax_axes(var: Variable) -> list[int] | None:
+    """The axes along which the elements are shares of one, if they come from a softmax."""
+    node = through(var, [Softmax]).owner
+    if not (node and type(node.op) is Softmax):
+        return None
+    return sorted(a % var.ndim for a in (range(var.ndim) if node.op.axis is None else node.op.axis))
+
+
+def _long_reduction(rows: ElementReader, var: Variable, index: Index) -> Expr:
+    """A sum of linear terms is a matrix product, and a product of powers is its exponential.
+
+    Any other reduction is left to a term of its own, which gives inner coefficients.
+    """
+    source, is_sum = var.owner.inputs[0], type(var.owner.op.scalar_op) is ps.Add
+    if not any(isinstance(entry, Each) for entry in index):
+        raise UnsupportedError("a long reduction")
+    other, element = rows.apart(source)
+    if other.inner or not element.unknowns or not is_linear(element if is_sum else log(element)):
+        if is_sum:
+            raise UnsupportedError("a long sum that is not linear")
+        return rows.element_of(Inner(var), index)
+    offset, slopes = linear_parts(element if is_sum else log(element), other.columns)
+    if any(isinstance(other.sources[number], Product) for number in slopes):
+        raise UnsupportedError("a long reduction of matrix products")
+    lengths, axes = rows.values.shape(source), reduced_axes(var.owner)
+    shape = [1 if axis in axes else length for axis, length in enumerate(lengths)]
+    cells = np.arange(np.prod(shape))
+    owners = np.broadcast_to(cells.reshape(shape), lengths).ravel()
+    picks, values = (
+        np.concatenate([np.broadcast_to(own, other.count) for own in part])
+        for part in ([other.sources[number] for number in slopes], slopes.values())
+    )
+    used = np.bincount(picks) > 0
+    places = np.tile(owners, len(slopes)), (np.cumsum(used) - 1)[picks]
+    matrix = sparse.csr_array((values, places), (len(cells), used.sum()))
+    matrix = matrix.toarray() if matrix.nnz > _FULL_ENOUGH * np.prod(matrix.shape) else matrix
+    row = rows.entry(rows.take(cells.reshape(rows.values.shape(var)), index))
+    offsets = np.bincount(owners, np.broadcast_to(offset, other.count))
+    summed = add(
+        rows.data(rows.take(offsets, (row,)), literal=False),
+        _product(rows, matrix, row, np.flatnonzero(used)),
+    )
+    return summed if is_sum else exp(summed)
 
 
 def log_sum_exp(rows: ElementReader, var: Variable, index: Index) -> Expr:

@@ -31,6 +31,7 @@ class ElementReader(RowSpace):
     """`offsets` places each parameter in a vector of `size`; inner coefficients follow it."""
 
     rules: ClassVar[Mapping[type, Rule]]
+    longest = SHORT  # of the reductions that are written out
 
     def __init__(
         self, values: Evaluator, offsets: Mapping[Variable, int], size: int, count: int
@@ -82,7 +83,10 @@ class ElementReader(RowSpace):
             few = few or (self.protects_tail and not self.values.has_tail(var))
             if not (few and dtype_of(var).startswith("float")):
                 raise
-        return self._parameter(self.append(Inner(var)), var, index)
+        return self.element_of(Inner(var), index)
+
+    def element_of(self, inner: Inner, index: Index) -> Expr:
+        return self._parameter(self.append(inner), inner.var, index)
 
     def _operation(self, var: Variable, index: Index) -> Expr:
         node = var.owner
@@ -138,7 +142,7 @@ class ElementReader(RowSpace):
     def indices_along(self, var: Variable, axes: Iterable[int] | None, index: Index) -> list[Index]:
         lengths = self.values.shape(var)
         axes = range(len(lengths)) if axes is None else sorted(a % len(lengths) for a in axes)
-        if np.prod([lengths[axis] for axis in axes]) > SHORT:
+        if np.prod([lengths[axis] for axis in axes]) > self.longest:
             raise UnsupportedError("a long reduction")
         elements = []
         for choice in np.ndindex(*(lengths[axis] for axis in axes)):
