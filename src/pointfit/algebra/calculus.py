@@ -1,7 +1,7 @@
 """Derivatives of a formula in its unknowns, to any order."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 from pointfit.algebra.build import (
@@ -98,6 +98,15 @@ def _chain(e: Expr, d: list[Expr]) -> Expr:
     if e.op == "max":
         return where(call("lt", a, b), d[1], d[0])
     return total(mul(_partial(e, i), part) for i, part in enumerate(d) if part is not ZERO)
+
+
+def tangents(roots: Sequence[Expr], seeds: Mapping[Expr, Expr]) -> list[Expr]:
+    """Directional derivatives of the roots, where `seeds` has those of the leaves."""
+    known = dict(seeds)
+    for e in ordered(roots, lambda e: e.op not in LOGICAL):
+        if e.op not in LOGICAL and any(known.get(arg, ZERO) is not ZERO for arg in e.args):
+            known[e] = _chain(e, [known.get(arg, ZERO) for arg in e.args])
+    return [known.get(root, ZERO) for root in roots]
 
 
 class Differentiator:

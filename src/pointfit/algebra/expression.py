@@ -56,7 +56,7 @@ def node(
     if expr is None:
         expr = Expr()
         expr.op, expr.args, expr.detail = key
-        expr.unknowns = 1 << expr.detail if op == "unknown" else 0
+        expr.unknowns = 1 << expr.detail if op in ("unknown", "state") else 0
         for arg in args:
             expr.unknowns |= arg.unknowns
         expr.low, expr.high = bounds()
@@ -77,6 +77,11 @@ def truth(value: bool) -> Expr:
 
 def unknown(number: int) -> Expr:
     return node("unknown", detail=number, bounds=lambda: (-HUGE, HUGE))
+
+
+def state(number: int) -> Expr:
+    """An unknown that a recursion has computed, and which may therefore be infinite or NaN."""
+    return node("state", detail=number)
 
 
 def column(number: int, low: float = -math.inf, high: float = math.inf) -> Expr:

@@ -37,9 +37,20 @@ def inverse_mills_ratio(z: Array) -> Array:
     return np.sqrt(2 / np.pi) / special.erfcx(-np.sqrt(0.5) * z)
 
 
-def logsumexp(*terms: Real) -> Array:
+def _shifted_sum(terms: tuple[Real, ...]) -> tuple[Array, Array]:
     top = np.clip(reduce(np.maximum, terms), -_LARGEST, _LARGEST)
-    return top + np.log(sum(np.exp(term - top) for term in terms))
+    return top, reduce(np.add, (np.exp(term - top) for term in terms))
+
+
+def logsumexp(*terms: Real) -> Array:
+    top, total = _shifted_sum(terms)
+    return top + np.log(total)
+
+
+def softmax_weight(term: Real, *terms: Real) -> Array:
+    """exp(term - logsumexp(*terms)). The weights add up to one, however large the terms are."""
+    top, total = _shifted_sum(terms)
+    return np.exp(term - top) / total
 
 
 def polygamma(order: int, x: Real) -> Array:

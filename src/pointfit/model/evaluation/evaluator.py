@@ -91,6 +91,10 @@ class Evaluator:
         self._depth = 0
         self._origins = dict.fromkeys(inputs, _DATA) | dict.fromkeys(parameters, _PARAMETERS)
 
+    def declare(self, var: Variable, value: Any) -> None:
+        """Add a placeholder that counts as a parameter, such as the state inside a loop."""
+        self._values[var], self._origins[var] = value, _PARAMETERS
+
     def varies(self, var: Variable) -> bool:
         """Whether the value depends on a parameter."""
         return bool(self._origin(var) & _PARAMETERS)

@@ -1,0 +1,1 @@
+"""Formulas as machine code, for loops whose steps depend on one another."""

@@ -1,0 +1,140 @@
+"""A stage that integrates a system of differential equations with its sensitivities.
+
+The derivatives of the state obey the derivatives of the equations, which the compiled right-hand
+side gives lane by lane. LSODA integrates all of them together under error control, and switches
+to backward differentiation where the system is stiff. Its Newton iterations use the Jacobian of
+the state for each sensitivity too, as the simultaneous corrector method does.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.integrate import ODEintWarning, odeint
+
+from pointfit.algebra.native.instructions import LANES
+from pointfit.algebra.native.loops import PLANES, compile_loop
+from pointfit.algebra.native.stages import Records, Ring, Stage
+from pointfit.numerics.types import Array
+
+RELATIVE_ERROR = 1e-11  # of a step of the solver, in the state
+_SENSITIVITY_ERROR = 1e-8  # and in its derivatives
+_NEGLIGIBLE = 1e-7  # share of the initial state's size below which an error counts as absolute
+_MOST_STEPS = 10_000  # between two times; PyMC allows 500
+
+
+class _UndefinedError(Exception):
+    """The right-hand side is not finite."""
+
+
+@dataclass(frozen=True, eq=False)
+class Integration(Stage):
+    """Step i goes from `times[i]` to `times[i + 1]`. The body is the right-hand side.
+
+    Its last two records are a scratch one, where it reads the state and then the time, and the
+    solution at the start of the step.
+    """
+
+    times: Array
+
+    @classmethod
+    def of(cls, slopes: Stage, scratch: Ring, solution: Ring, times: Array) -> "Integration":
+        records = (*slopes.records, Records(scratch, "fixed", 0), Records(solution, "shifted", 0))
+        body = slopes.body._replace(records=tuple(own.addressing for own in records))
+        return cls(body, records, slopes.columns, len(times) - 1, times)
+
+    def solver(
+        self, values: Array, tangents: Array, table: Array, strong_zeros: bool
+    ) -> Callable[[int, int], None]:
+        """What runs a block of steps in this memory."""
+        return _Solver(self, values, tangents, table, strong_zeros).run
+
+
+class _Solver:
+    """LSODA's vector has the state, and then one copy of its shape for each plane and lane."""
+
+    def __init__(
+        self, stage: Integration, values: Array, tangents: Array, table: Array, strong_zeros: bool
+    ) -> None:
+        self.stage, self.values, self.tangents, self.table = stage, values, tangents, table
+        self.loop = compile_loop(stage.body, PLANES.index(tangents.shape[2]), strong_zeros, True)
+        self.size, place = len(stage.body.outputs), 4 * len(stage.records)
+        self.scratch, self.solution, self.mask = table[[place - 8, place, place + 1]].tolist()
+        self.lanes = np.moveaxis(tangents, 1, -1)
+
+    def _memory(self, tangents: Array) -> tuple[int, ...]:
+        arrays = (self.values, tangents, self.table)
+        return len(tangents), len(self.values), *(array.ctypes.data for array in arrays)
+
+    def _cells(self, first: int) -> tuple[Array, Array]:
+        return self.values[first : first + self.size], self.lanes[..., first : first + self.size]
+
+    def _record(self, number: int) -> tuple[Array, Array]:
+        return self._cells(self.solution + (number & self.mask) * self.size)
+
+    def run(self, first: int, end: int) -> None:
+        size, memory = self.size, self._memory(self.tangents)
+        (state, lanes), (slope, slopes) = self._cells(self.scratch), self._record(first + 1)
+        start = np.concatenate([own.ravel() for own in self._record(first)])
+        result = np.empty_like(start)
+        result_lanes = result[size:].reshape(lanes.shape)
+
+        def derivative(y: Array, time: float) -> Array:
+            state[:], self.values[self.scratch + size] = y[:size], time
+            lanes[:] = y[size:].reshape(lanes.shape)
+            self.loop.run(first, first + 1, *memory)
+            result[:size], result_lanes[:] = slope, slopes
+            if not result @ result < np.inf:
+                raise _UndefinedError
+            return result
+
+        def jacobian(y: Array, time: float) -> Array:
+            state[:], self.values[self.scratch + size] = y[:size], time
+            return np.tile(self._bands(first), len(y) // size)
+
+        for number, y in enumerate(self._solve(derivative, jacobian, start, first, end), first + 1):
+            own, own_lanes = self._record(number)
+            own[:], own_lanes[:] = y[:size], y[size:].reshape(lanes.shape)
+
+    def _solve(
+        self,
+        derivative: Callable[[Array, float], Array],
+        jacobian: Callable[[Array, float], Array],
+        start: Array,
+        first: int,
+        end: int,
+    ) -> Array:
+        """The vector at the end of each step; NaN if the solution does not get that far."""
+        is_state = np.arange(len(start)) < self.size
+        relative = np.where(is_state, RELATIVE_ERROR, _SENSITIVITY_ERROR)
+        floor = np.where(is_state, _NEGLIGIBLE, 1) * (np.abs(start[is_state]).max() or 1)
+        try:
+            with (
+                np.errstate(all="ignore"),
+                warnings.catch_warnings(action="error", category=ODEintWarning),
+            ):
+                return odeint(
+                    derivative,
+                    start,
+                    self.stage.times[first : end + 1],
+                    Dfun=jacobian,
+                    ml=self.size - 1,
+                    mu=self.size - 1,
+                    rtol=relative,
+                    atol=relative * floor,
+                    mxstep=_MOST_STEPS,
+                )[1:]
+        except (ODEintWarning, _UndefinedError):
+            return np.full((end - first, len(start)), np.nan)
+
+    def _bands(self, step: int) -> Array:
+        """The Jacobian at the scratch state, by diagonals."""
+        size, each = self.size, np.arange(self.size)
+        tangents = np.zeros((-(-size // LANES), len(self.values), LANES))
+        tangents[each // LANES, self.scratch + each, each % LANES] = 1
+        compile_loop(self.stage.body, 1, True, True).run(step, step + 1, *self._memory(tangents))
+        rows = self.solution + (step + 1 & self.mask) * size + each[:, None]
+        bands = np.zeros((2 * size - 1, size))
+        bands[each[:, None] - each + size - 1, each] = tangents[each // LANES, rows, each % LANES]
+        return bands

@@ -1,0 +1,1 @@
+"""Lowers a graph with scans or differential equations to stages of scalar formulas."""
