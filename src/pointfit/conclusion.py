@@ -1,16 +1,19 @@
 """From the maxima that a search found to a `Fit`."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 import pointfit.tolerances as tol
 from pointfit.diagnose.cancellation import past_cancellation
-from pointfit.diagnose.datasets import Readings, bounds
+from pointfit.diagnose.datasets import Readings, bounds, degrees
 from pointfit.diagnose.findings import describe, explain, status_of
 from pointfit.diagnose.hierarchy import with_fixed_priors
 from pointfit.diagnose.kinks import past_kinks
 from pointfit.diagnose.knots import past_knots
+from pointfit.diagnose.reml import effect_names
+from pointfit.diagnose.sandwich import sandwich, without_errors
 from pointfit.diagnose.second_opinion import require_agreement
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import Finding, listing
@@ -32,6 +35,8 @@ def conclude(problem: Problem, restricted: RestrictedObjective, found: Outcome) 
     ]
     solution = past_knots(past_kinks(solutions[0]))
     require_agreement(problem, solution.x)
+    if problem.request.is_sampled and len(solution.smooth.free) and not maxima[0].exact_fit:
+        solution = replace(solution, design_based=sandwich(solution))
     readings = Readings(solution)
     findings = describe(solution, readings)
     modes = _distinct(list(map(_mode, solutions)))
@@ -45,13 +50,19 @@ def conclude(problem: Problem, restricted: RestrictedObjective, found: Outcome) 
         modes[0].loglik,
         modes[0].logp,
         problem.nobs,
-        float(len(solution.smooth.free) + geometry.limits + _edges(solution)),
+        float(
+            len(solution.smooth.free)
+            + geometry.limits
+            + _edges(solution)
+            + description.restricted_df
+        ),
         status_of(findings),
         (*findings, *_remarks(solution, found, modes, description), *doubts),
         modes,
         description,
         *bounds(solution),
         solution,
+        t_df=degrees(solution),
     )
 
 
@@ -111,6 +122,7 @@ def _description(problem: Problem, method: str) -> Description:
         for name, own in graph.observed.items()
         if own.present
     }
+    effects = set(effect_names(problem))
     normalised = listing(part.name for part in problem.normalisation.parts)
     return Description(
         modelled=tuple(roles.first_unit),
@@ -124,14 +136,36 @@ def _description(problem: Problem, method: str) -> Description:
         method=f"{method}, after normalising the density of {normalised}" if normalised else method,
         data_digest=problem.digest,
         restricted_df=len(problem.parameters.coordinates(problem.reml_names)),
+        coefficients=tuple(problem.reml_names),
+        by_effect=tuple(
+            name
+            for name in problem.reported
+            if effects and effects.intersection(graph.unknowns_behind([graph.natural(name)]))
+        ),
+        is_sampled=request.is_sampled,
     )
+
+
+def _has_fractional_frequencies(problem: Problem) -> bool:
+    request = problem.request
+    if request.weights is None or request.is_sampled:
+        return False
+    units = problem.objective.units if problem.is_partitioned else problem.assembly.joint
+    return not units.weight_totals()[1]
 
 
 def _remarks(
     solution: Solution, found: Outcome, modes: tuple[Mode, ...], description: Description
 ) -> list[Finding]:
     """Findings that leave the status as it is."""
-    problem, remarks = solution.problem, []
+    problem, remarks = solution.problem, list(without_errors(solution, solution.errors))
+    if _has_fractional_frequencies(problem):
+        cause = (
+            "`weights` count repeated rows, but are not whole numbers. The errors are those of "
+            f"{problem.nobs:.6g} observations."
+        )
+        remedy = "If they are survey or inverse-probability weights, pass them as sampling_weights."
+        remarks.append(Finding("weights", (), cause, remedy))
     if undeclared := problem.undeclared:
         cause = (
             f"The Potential {listing(undeclared)} may be likelihood or prior, so the "
@@ -152,7 +186,7 @@ def _remarks(
             f"{listing(kept)} is integrated over its own prior, which has nothing to estimate "
             "and which flat=True does not drop."
         )
-        remedy = "If it holds coefficients and you want REML, declare it as pm.Flat."
+        remedy = "If it holds coefficients, take it out of `integrate` and pass reml=True."
         remarks.append(Finding("prior", tuple(kept), cause, remedy))
     if unused := description.left_out:
         cause = f"Nothing observed depends on {listing(unused)}, so it is left out of the fit."

@@ -2,15 +2,19 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
+from pointfit.diagnose.roles import hierarchical_effects, reml_coefficients
 from pointfit.errors import ModelError
 from pointfit.maximisation import maximise
 from pointfit.model.inputs.arguments import by_name
-from pointfit.objective.request import Request, names_in
+from pointfit.model.inputs.sampling_weights import with_mean_one
+from pointfit.model.structure import model_in_use, read_model
+from pointfit.objective.request import Request, names_in, never_maximised
 from pointfit.optimize.progress import progress
 from pointfit.optimize.setup import build_problem
 from pointfit.result import Fit
@@ -24,9 +28,11 @@ def fit(
     flat: bool | Sequence[str] = False,
     fixed: Mapping[Any, Any] | None = None,
     integrate: Sequence[str] | None = None,
+    reml: bool = False,
     quadrature: int | None = None,
     potentials: Mapping[str, str] | None = None,
     weights: Any = None,
+    sampling_weights: Any = None,
     data: object = None,
     initvals: Mapping[Any, Any] | None = None,
     starts: int | None = None,
@@ -45,9 +51,13 @@ def fit(
         Drop all priors, or the named ones, and keep their supports.
     fixed : dict, optional
         Hold variables or elements at these values, as in ``{"sigma": 1.0, "beta[2]": 0.0}``.
-    integrate : list of str, optional
-        Random effects, missing values or discrete unknowns to integrate out. An empty list
-        asks for the joint local mode of a hierarchical model.
+    integrate : list of str or "auto", optional
+        Random effects, missing values or discrete unknowns to integrate out; "auto" finds them.
+        An empty list asks for the joint local mode of a hierarchical model.
+    reml : bool
+        Maximise the restricted likelihood: also integrate out the coefficients that enter the
+        mean linearly, under flat priors. Tests then use Student's t. It implies
+        ``integrate="auto"`` and ``flat=True``, unless those arguments name variables.
     quadrature : int, optional
         Gauss-Hermite points for each integrated effect; 1 is the Laplace approximation. By
         default, the integral is made as accurate as the estimates need.
@@ -55,6 +65,9 @@ def fit(
         Whether each Potential is ``"likelihood"`` or ``"prior"``. Needed beside observed variables.
     weights : array or dict of arrays, optional
         A frequency weight for each row, or such weights by observed variable.
+    sampling_weights : array or dict of arrays, optional
+        Instead of `weights`, each row's inverse probability of selection, on any scale. The
+        errors are then the design-based sandwich.
     data : dict or DataFrame, optional
         New values for ``pm.Data`` containers or observed variables: NumPy, pandas, polars, Arrow,
         xarray or Dask. Labelled values are matched to the model's coordinates, here and in
@@ -81,23 +94,66 @@ def fit(
     """
     if starts is not None and not (isinstance(starts, int | np.integer) and starts >= 1):
         raise ModelError(f"`starts` must be a whole number from 1 up, not {starts!r}.")
+    if sampling_weights is not None:
+        if weights is not None:
+            raise ModelError("Give `weights` (frequencies) or `sampling_weights`, not both.")
+        weights = with_mean_one(sampling_weights)
+    model, given = model_in_use(model), by_name(initvals, "`initvals`")
+    is_named_auto = isinstance(integrate, str) and integrate not in model.named_vars
+    is_auto = (is_named_auto and integrate == "auto") or (reml and integrate is None)
     request = Request(
         flat=bool(flat) if isinstance(flat, bool | np.bool_ | None) else names_in(flat),
         fixed=copy.deepcopy(by_name(fixed, "`fixed`")),
-        integrate=None if integrate is None else names_in(integrate),
+        integrate=None if integrate is None or is_auto else names_in(integrate),
         potentials=by_name(potentials, "`potentials`"),
         weights=copy.deepcopy(by_name(weights) if isinstance(weights, Mapping) else weights),
         jacobian=jacobian,
         jeffreys=jeffreys,
         quadrature=quadrature,
+        is_sampled=sampling_weights is not None,
     )
     with progress("Fitting", progressbar):
+        if is_auto or reml:
+            request = _completed(request, model, data, given, is_auto, reml)
         problem = build_problem(model, request, data)
         problem.reject_missing_levels()
         # New data for a model that has been fitted before are a refit, which Newton does alone.
         is_refit = data is not None and problem.graph.memo.get("fitted", False)
-        given = by_name(initvals, "`initvals`")
         return maximise(problem, given, starts, generator(random_seed), is_refit)
+
+
+def _completed(
+    request: Request,
+    model: pm.Model,
+    data: object,
+    initvals: dict[str, Any],
+    finds_effects: bool,
+    is_reml: bool,
+) -> Request:
+    """The request with the names that `integrate="auto"` and `reml=True` stand for."""
+    graph, effects = read_model(model), request.integrate or ()
+    if finds_effects:
+        effects = tuple(name for name in never_maximised(graph) if name not in request.fixed)
+    if is_reml:
+        request = replace(request, flat=request.flat or True)
+    # Only what cannot be maximised over is integrated while the model is being read.
+    unavoidable = tuple(
+        n for n in effects if n in never_maximised(graph) or n not in graph.unknowns
+    )
+    plain = replace(request, integrate=unavoidable, quadrature=1)
+    problem = build_problem(model, plain, data, for_search=False)
+    if finds_effects:
+        effects += tuple(hierarchical_effects(problem, initvals))
+    if not is_reml:
+        return replace(request, integrate=effects or None)
+    coefficients = tuple(reml_coefficients(problem, effects))
+    if not (coefficients or set(effects) & set(problem.improper)):
+        raise ModelError(
+            "REML integrates out the coefficients that the mean is linear in, and this model has "
+            "none that are free and unbounded. Leave out reml=True."
+        )
+    flat = request.flat if isinstance(request.flat, bool) else (*request.flat, *coefficients)
+    return replace(request, flat=flat, integrate=effects + coefficients, coefficients=coefficients)
 
 
 def generator(seed: Seed) -> np.random.Generator:

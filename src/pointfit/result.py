@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, singledispatch
 
+import pandas as pd
 import xarray as xr
 
+from pointfit.diagnose.reml import effective_df
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import Finding, ModelError
 from pointfit.objective.fingerprint import Fingerprint, fingerprint
@@ -49,6 +51,9 @@ class Description:
     method: str  # how the effects were integrated
     data_digest: str
     restricted_df: int  # coefficients with flat priors that were integrated out, as in REML
+    coefficients: tuple[str, ...] = ()  # the variables that hold those
+    by_effect: tuple[str, ...] = ()  # the other integrated variables, and what depends on them
+    is_sampled: bool = False  # whether the weights are sampling weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,7 +70,7 @@ class Fit:
     logp : float
         The value that was maximised.
     nobs, df : float
-        The number of observations, and of identified free dimensions.
+        The number of observations, and of identified free dimensions with REML's coefficients.
     status : {"regular", "boundary", "infinite", "unidentified", "nonsmooth"}
     findings : tuple of Finding
         What is irregular, why, and what to do.
@@ -73,6 +78,8 @@ class Fit:
         The distinct local maxima that were found, best first.
     description : Description
         Which variables played which role.
+    t_df : xarray.Dataset or None
+        Under REML, Satterthwaite's degrees of freedom for each value.
     """
 
     objective: str
@@ -91,6 +98,8 @@ class Fit:
     state: Solution | None = None  # None once loaded without the model
     stored: Mapping[str, xr.Dataset] = field(default_factory=dict)  # what a file had instead
     stored_fingerprint: Fingerprint | None = None
+    t_df: xr.Dataset | None = None
+    stored_edf: Mapping[str, float] | None = None
 
     @property
     def conditional(self) -> bool:
@@ -99,11 +108,28 @@ class Fit:
 
     @property
     def aic(self) -> float:
-        return 2 * self.df - 2 * self.loglik
+        return self._criterion(2)
 
     @property
     def bic(self) -> float:
-        return self.df * math.log(self.nobs) - 2 * self.loglik
+        return self._criterion(math.log(self.nobs))
+
+    def _criterion(self, penalty: float) -> float:
+        """Sampling weights make a pseudo-likelihood, for which the penalty would be wrong."""
+        return math.nan if self.description.is_sampled else penalty * self.df - 2 * self.loglik
+
+    @property
+    def edf(self) -> pd.Series:
+        """The effective degrees of freedom of each integrated variable, such as a smooth."""
+        return pd.Series(self._edf, dtype=float, name="edf")
+
+    @cached_property
+    def _edf(self) -> Mapping[str, float]:
+        if self.stored_edf is not None or not self.description.integrated:
+            return self.stored_edf or {}
+        solution = self.solution("fit.edf")
+        with quietly():
+            return effective_df(solution.problem, solution.x, solution.covariance.conditional())
 
     @property
     def cross_entropy(self) -> float:
@@ -129,7 +155,12 @@ class Fit:
 
     def __getstate__(self) -> dict[str, object]:
         """A pickled fit keeps its numbers but not its model, like one loaded without it."""
-        return vars(self) | {"state": None, "stored_fingerprint": self.fingerprint}
+        edf = self.stored_edf if self.state is None else self._edf
+        return vars(self) | {
+            "state": None,
+            "stored_fingerprint": self.fingerprint,
+            "stored_edf": edf,
+        }
 
     def __copy__(self) -> "Fit":
         return self

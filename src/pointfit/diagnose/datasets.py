@@ -9,6 +9,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from pointfit.diagnose.reml import RemlCovariance
 from pointfit.diagnose.solution import Reading, Solution
 from pointfit.model.inputs.labels import as_dataset
 from pointfit.numerics.covariance import FactoredCovariance
@@ -115,6 +116,15 @@ def labelled(
 
     arrays = {n: later(n) if deferred(n) else np.array(compute(n)) for n in problem.reported}
     return as_dataset(problem.parameters.axes, arrays)
+
+
+def degrees(solution: Solution) -> xr.Dataset | None:
+    """Satterthwaite's degrees of freedom for each value of a REML fit, computed on first use."""
+    if not isinstance(errors := solution.errors, RemlCovariance):
+        return None
+    return labelled(
+        solution, lambda n: errors.degrees(solution.problem.quantity(n)), lambda _: True
+    )
 
 
 def bounds(solution: Solution) -> tuple[xr.Dataset, xr.Dataset]:

@@ -33,9 +33,25 @@ _NEGLIGIBLE = 1e-6  # a slope or singular value, as a share of the largest one
 def reject_unintegrated_effects(
     problem: Problem, restricted: RestrictedObjective, x: Array
 ) -> None:
-    request = problem.request
-    if request.integrate == ():
+    if (integrated := problem.request.integrate) == ():
         return
+    effects, scales = unintegrated_effects(problem, restricted, x)
+    if effects:
+        names = ", ".join(f'"{name}"' for name in (*(integrated or ()), *effects))
+        raise FitError(
+            f"{listing(f'`{n}`' for n in effects)} holds effects whose scale ({listing(scales)}) "
+            "is estimated. Their joint density has no maximum, or a misleading one that "
+            f'misjudges the scale. Integrate them out with integrate=[{names}] or "auto", or pass '
+            "integrate=[] for the joint local mode.",
+            problem.natural(x),
+        )
+
+
+def unintegrated_effects(
+    problem: Problem, restricted: RestrictedObjective, x: Array
+) -> tuple[list[str], list[str]]:
+    """The effects that would be maximised over, and the parameters that scale them."""
+    request = problem.request
     model, roles = _Hierarchy(problem, restricted.free, x), problem.assembly
     shaped = {*roles.used, *(roles.dropped if request.flat is True else ())}
     # A flat prior between bounds is a distribution too.
@@ -52,16 +68,8 @@ def reject_unintegrated_effects(
     def is_shared(scale: str) -> bool:
         return sum(shares[name] for name in found if scale in found[name]) >= 1
 
-    if effects := [name for name in found if any(map(is_shared, found[name]))]:
-        scales = sorted({scale for name in effects for scale in found[name]})
-        names = ", ".join(f'"{name}"' for name in (*(request.integrate or ()), *effects))
-        raise FitError(
-            f"{listing(f'`{n}`' for n in effects)} holds effects whose scale ({listing(scales)}) "
-            "is estimated. Their joint density has no maximum, or a misleading one that "
-            f"misjudges the scale. Integrate them out with integrate=[{names}], or pass "
-            "integrate=[] for the joint local mode.",
-            problem.natural(x),
-        )
+    effects = [name for name in found if any(map(is_shared, found[name]))]
+    return effects, sorted({scale for name in effects for scale in found[name]})
 
 
 def with_fixed_priors(problem: Problem, restricted: RestrictedObjective, x: Array) -> list[str]:

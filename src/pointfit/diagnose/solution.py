@@ -8,6 +8,7 @@ import numpy as np
 
 import pointfit.tolerances as tol
 from pointfit.diagnose.degeneracy import Degeneracy
+from pointfit.diagnose.reml import RemlCovariance
 from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.newton import is_quadratic, trust_region_newton
 from pointfit.numerics.quadratic import SparseQuadraticModel
@@ -41,6 +42,7 @@ class Solution:
     initial: Array
     smooth: RestrictedObjective
     covariance: FactoredCovariance
+    design_based: FactoredCovariance | None = None  # the sandwich, under sampling weights
 
     @classmethod
     def observed(
@@ -59,6 +61,15 @@ class Solution:
     @cached_property
     def x(self) -> Array:
         return self.restricted.objective.latent.with_modes(self.maximum.x)
+
+    @cached_property
+    def errors(self) -> FactoredCovariance:
+        """The covariance that the fit reports, which need not be the inverse of its curvature."""
+        return self.design_based or self.as_reported(self.covariance)
+
+    def as_reported(self, covariance: FactoredCovariance) -> FactoredCovariance:
+        is_reml = bool(self.problem.reml_names)
+        return RemlCovariance.of(covariance, self.problem, self.x) if is_reml else covariance
 
     @cached_property
     def _held(self) -> Array:
@@ -115,9 +126,9 @@ class Solution:
         term.check_derivatives(self.x)
         length = max(_BLOCK // min(len(self.x) + 1, 300), 1)
         if term.count <= length or not term.takes_cheaply:
-            return self._read(term, covariance or self.covariance)
+            return self._read(term, covariance or self.errors)
         blocks = [term.take(slice(at, at + length)) for at in range(0, term.count, length)]
-        readings = [self._read(block, covariance or self.covariance) for block in blocks]
+        readings = [self._read(block, covariance or self.errors) for block in blocks]
         return Reading(*map(np.concatenate, zip(*readings, strict=True)))
 
     def _read(self, term: Term, covariance: FactoredCovariance) -> Reading:

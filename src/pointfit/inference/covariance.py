@@ -1,4 +1,4 @@
-"""Covariances of a fit: observed, expected, outer-product and sandwich.
+"""Covariances of a fit: observed, expected, outer-product, sandwich and jackknife.
 
 Each is held as a root R in the unconstrained coordinates. By the delta method, a quantity with the
 Jacobian J then has the covariance J R R' J', so no matrix over all the quantities is ever needed.
@@ -17,12 +17,13 @@ from pointfit.diagnose.information import (
     expected_information,
     prior_curvature,
 )
-from pointfit.diagnose.solution import Solution
-from pointfit.errors import Finding, ModelError, listing
+from pointfit.diagnose.reml import RemlCovariance
+from pointfit.diagnose.sandwich import PartialCovariance, meat, sandwich, without_errors
+from pointfit.errors import Finding, ModelError
 from pointfit.fit import Seed, generator
 from pointfit.inference import methods
+from pointfit.inference.jackknife import jackknife
 from pointfit.inference.quantities import Quantity, by_variable, resolve, solution_of
-from pointfit.inference.sandwich import bread, is_blind, meat
 from pointfit.inference.uncertainty import (
     Uncertainty,
     quadratic_distance,
@@ -34,9 +35,11 @@ from pointfit.numerics.symmetric import inverse_root
 from pointfit.numerics.types import Array
 from pointfit.optimize.progress import progress, quietly
 from pointfit.result import Fit
-from pointfit.terms.base import LARGEST_DENSE
+from pointfit.terms.base import LARGEST_DENSE, Term
+from pointfit.terms.combination import Combination
 
-_KINDS = ("observed", "expected", "opg", "sandwich")
+_KINDS = ("observed", "expected", "opg", "sandwich", "jackknife")
+_SAME_DEGREES = 1e-4  # relative difference between degrees of freedom that a balanced design leaves
 
 
 class Covariance(Uncertainty):
@@ -47,14 +50,16 @@ class Covariance(Uncertainty):
     kind : str
     se : xarray.Dataset
     matrix : pandas.DataFrame
-        Over the variables that were maximised, on the natural scale.
+        Over the variables that were maximised and REML's coefficients, on the natural scale.
+    t_df : xarray.Dataset or None
+        The degrees of freedom of Student's t, under REML or for a jackknife.
     mc_error : float
         The largest relative Monte Carlo error of a standard error; 0 when nothing was simulated.
     findings : tuple of Finding
         Names any values that a sandwich has too few rows or clusters for. Their errors are NaN.
     """
 
-    _pickled = ("mc_error", "findings", "se", "matrix")
+    _pickled = ("mc_error", "findings", "se", "matrix", "t_df")
 
     def __init__(
         self,
@@ -62,31 +67,47 @@ class Covariance(Uncertainty):
         kind: str,
         spread: FactoredCovariance | None = None,
         mc_error: float = 0.0,
-        blind: tuple[Array, Array] | None = None,
+        df: float | None = None,
     ) -> None:
-        self.fit, self.kind, self.mc_error = fit, kind, mc_error
+        self.fit, self.kind, self.mc_error, self._df = fit, kind, mc_error, df
         self._solution = solution_of(fit, "A covariance")
-        self.spread = spread or self._solution.covariance
-        self._blind = blind  # a basis, and the directions along it that have no error
-
-    def _is_blind(self, quantity: Quantity) -> Array:
-        if self._blind is None:
-            return np.zeros(quantity.term.count, bool)
-        basis, directions = self._blind
-        return is_blind(quantity.term.jacobian(self._solution.x) @ basis, directions)
+        self.spread = spread or self._solution.errors
+        self._last_degrees: tuple[Term, Array] | None = None
 
     def _read(self, quantity: Quantity) -> tuple[Array, Array]:
-        estimate, se, *_ = quantity.read(self.spread)
-        return estimate, np.where(self._is_blind(quantity), np.nan, se)
+        return quantity.read(self.spread)[:2]
 
     @cached_property
     def findings(self) -> tuple[Finding, ...]:
-        if self._blind is None:
-            return ()
-        quantities = resolve(self._solution, self._solution.problem.visible, "var_names")
-        labels = tuple(str(s) for q in quantities for s in np.array(q.labels)[self._is_blind(q)])
-        cause = f"Too few rows or clusters bear on ({listing(labels)}) for a sandwich error."
-        return (Finding("sandwich", labels, cause, "Use the observed information for those."),)
+        return without_errors(self._solution, self.spread)
+
+    def degrees(self, quantity: Quantity) -> Array | None:
+        term = quantity.term
+        if not isinstance(self.spread, RemlCovariance):
+            return None if self._df is None else np.full(term.count, self._df)
+        if self._last_degrees is None or self._last_degrees[0] is not term:
+            self._last_degrees = term, self.spread.degrees(term)
+        return self._last_degrees[1]
+
+    def denominator(self, quantities: list[Quantity]) -> float | None:
+        """Under REML, Fai and Cornelius's: F has the mean of its independent squared t's."""
+        if not isinstance(self.spread, RemlCovariance):
+            return self._df
+        values, vectors = np.linalg.eigh(self._between(quantities)[1])
+        rank = self.distance(quantities, self._between(quantities)[0])[1]
+        ends = np.cumsum([quantity.term.count for quantity in quantities])[:-1]
+        blocks = np.split(vectors[:, len(values) - rank :].T, ends, axis=1)
+        parts = [(block, own.term) for block, own in zip(blocks, quantities, strict=True)]
+        each = self.spread.degrees(Combination(parts))
+        if np.allclose(each, each[0], _SAME_DEGREES, 0):
+            return float(each.mean())
+        return 2.0 if each.min() <= 2 else float(2 + 1 / np.mean(1 / (each - 2)))
+
+    @cached_property
+    def t_df(self) -> xr.Dataset | None:
+        if self._df is None and not isinstance(self.spread, RemlCovariance):
+            return None
+        return by_variable(self._solution, lambda quantity: np.asarray(self.degrees(quantity)))
 
     @cached_property
     def se(self) -> xr.Dataset:
@@ -95,7 +116,8 @@ class Covariance(Uncertainty):
     @cached_property
     def matrix(self) -> pd.DataFrame:
         with quietly():
-            quantities = resolve(self._solution, self._solution.problem.visible, "var_names")
+            problem = self._solution.problem
+            quantities = resolve(self._solution, problem.reml_names + problem.visible, "var_names")
             labels = [label for quantity in quantities for label in quantity.labels]
             return pd.DataFrame(self._between(quantities)[1], labels, labels)
 
@@ -114,12 +136,13 @@ class Covariance(Uncertainty):
 
     def assess(self, quantity: Quantity, ci_prob: float) -> tuple[Array, Array, Array, Array]:
         estimate, se = self._read(quantity)
-        return estimate, se, *wald_interval(estimate, se, quantity.bounds(), ci_prob)
+        df = self.degrees(quantity)
+        return estimate, se, *wald_interval(estimate, se, quantity.bounds(), ci_prob, df)
 
     def points(self, count: int, rng: np.random.Generator) -> Array:
         points = self._solution.on_constraints(self._solution.x + self.spread.draw(rng, count))
-        if self._blind is not None:
-            points[:, is_blind(*self._blind)] = np.nan
+        if isinstance(self.spread, PartialCovariance):
+            points[:, self.spread.lacks(sparse.eye_array(points.shape[1], format="csr"))] = np.nan
         return points
 
     def distance(self, quantities: list[Quantity], targets: Array) -> tuple[float, int]:
@@ -132,10 +155,14 @@ class Covariance(Uncertainty):
         return "\n".join([title, *map(str, self.findings)])
 
 
+def _own_kind(fit: Fit) -> str:
+    return "sandwich" if isinstance(fit, Fit) and fit.description.is_sampled else "observed"
+
+
 def chosen(fit: Fit, using: Uncertainty | None) -> Uncertainty:
     """The argument `using`, checked; by default the fit's own covariance."""
     if using is None:
-        return Covariance(fit, "observed")
+        return Covariance(fit, _own_kind(fit))
     if not isinstance(using, Uncertainty):
         raise ModelError(
             f"`using` needs the result of pf.covariance, pf.profile or pf.bootstrap, not {using!r}."
@@ -164,11 +191,13 @@ def covariance(
 
     Parameters
     ----------
-    kind : {"observed", "expected", "opg", "sandwich"}
-        The fit's own; Fisher information; the outer product of the scores; or the sandwich,
-        which holds when the model is wrong (HC0, with no small-sample factor).
+    kind : {"observed", "expected", "opg", "sandwich", "jackknife"}
+        The fit's own; Fisher information; the outer product of the scores; the sandwich, which
+        holds when the model is wrong (HC0, with no small-sample factor); or the jackknife, which
+        does so with few clusters too. It leaves out each of G rows, groups or clusters in turn,
+        takes (G - 1) / G of the squares about the estimate, and has G - 1 degrees of freedom.
     cluster : array, or two arrays, optional
-        A label for each row, for one-way or two-way clustered sandwich errors.
+        A label for each row, for clustered errors. A sandwich may be clustered two ways.
     lags : int, optional
         For Newey-West sandwich errors, with the rows in time order.
     draws, random_seed
@@ -176,56 +205,46 @@ def covariance(
     """
     if kind not in _KINDS:
         raise ModelError(f"`kind` must be one of {', '.join(_KINDS)}, not {kind!r}.")
-    if kind != "sandwich" and (cluster is not None or lags is not None):
-        raise ModelError('`cluster` and `lags` need kind="sandwich".')
+    if kind != "sandwich" and (lags is not None or (cluster is not None and kind != "jackknife")):
+        raise ModelError('`cluster` and `lags` need kind="sandwich"; "jackknife" takes `cluster`.')
     if cluster is not None and lags is not None:
         raise ModelError("`lags` needs plain rows in time order, with no `cluster`.")
     require_draws(draws)
     solution = methods.OBSERVED_INFORMATION.check(fit)
     if kind == "observed" or solution.maximum.exact_fit or not len(solution.smooth.free):
-        return Covariance(fit, kind)
+        return Covariance(fit, _own_kind(fit) if kind == "observed" else kind)
     with progress("Covariance", progressbar):
         _method(kind, cluster, lags).require_needs(fit)
-        basis, error, blind = covariance_root(solution), 0.0, None
+        if kind == "jackknife":
+            spread, df = jackknife(solution, cluster)
+            return Covariance(fit, kind, spread, df=df)
         if kind == "sandwich":
-            matrix, directions = meat(solution, basis, cluster, lags)
-            blind = (basis, directions) if directions.size else None
-            root = _sandwich_root(solution, basis, matrix, directions)
+            return Covariance(fit, kind, sandwich(solution, cluster, lags))
+        basis = covariance_root(solution)
+        if kind == "opg":
+            stack = meat(solution, basis).matrix[None]
         else:
-            if kind == "opg":
-                stack = meat(solution, basis).matrix[None]
-            else:
-                stack = expected_information(solution, basis, draws, generator(random_seed))
-            information = stack.mean(0) + prior_curvature(solution, basis)
-            root, is_positive = inverse_root(information, tol.SINGULAR_INFORMATION)
-            if not is_positive.all():
-                raise ModelError(
-                    f"The {kind} information is singular here, so it gives no errors. "
-                    "Use pf.bootstrap or pf.profile."
-                )
-            error = _monte_carlo_error(stack, basis[solution.smooth.free] @ root, root)
+            stack = expected_information(solution, basis, draws, generator(random_seed))
+        information = stack.mean(0) + prior_curvature(solution, basis)
+        root, is_positive = inverse_root(information, tol.SINGULAR_INFORMATION)
+        if not is_positive.all():
+            raise ModelError(
+                f"The {kind} information is singular here, so it gives no errors. "
+                "Use pf.bootstrap or pf.profile."
+            )
+        error = _monte_carlo_error(stack, basis[solution.smooth.free] @ root, root)
         spread = solution.restricted.objective.latent.covariance(solution.maximum.x, basis @ root)
-        return Covariance(fit, kind, spread, error, blind)
+        return Covariance(fit, kind, solution.as_reported(spread), error)
 
 
 def _method(kind: str, cluster: object, lags: int | None) -> methods.Method:
+    if kind == "jackknife":
+        return methods.JACKKNIFE if cluster is None else methods.CLUSTER_JACKKNIFE
     if kind != "sandwich":
         return methods.OUTER_PRODUCT if kind == "opg" else methods.EXPECTED_INFORMATION
     if lags is not None:
         return methods.NEWEY_WEST
     return methods.SANDWICH if cluster is None else methods.CLUSTER_SANDWICH
-
-
-def _sandwich_root(solution: Solution, basis: Array, matrix: Array, blind: Array) -> Array:
-    """A two-way sum can have negative eigenvalues, which stand for zero unless they prevail."""
-    values, vectors = np.linalg.eigh(matrix)
-    vectors, slopes = np.linalg.solve(bread(solution, basis), vectors), basis[solution.smooth.free]
-    if np.any((np.square(slopes @ vectors) @ values <= 0) & ~is_blind(slopes, blind)):
-        raise ModelError(
-            "The two-way sum gives a negative variance, as it can with few clusters. Cluster each "
-            "way alone, and take the larger error."
-        )
-    return vectors * np.sqrt(np.maximum(values, 0))
 
 
 def _monte_carlo_error(stack: Array, images: Array, root: Array) -> float:

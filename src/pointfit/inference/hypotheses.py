@@ -43,7 +43,10 @@ _SIMULATIONS = 200  # data sets for an expected information, as in pf.covariance
 
 @dataclass(frozen=True)
 class TestResult:
-    """A test's `statistic`, degrees of freedom `df` and `pvalue`, and its `method` in words."""
+    """A test's `statistic`, degrees of freedom `df` and `pvalue`, and its `method` in words.
+
+    An F test, as under REML or with a jackknife, also has `df_denominator`.
+    """
 
     __test__ = False  # not a class for pytest to collect
 
@@ -51,9 +54,14 @@ class TestResult:
     df: int
     pvalue: float
     method: str
+    df_denominator: float | None = None
 
     def __str__(self) -> str:
-        return f"{self.method}: statistic {self.statistic:.5g}, df {self.df}, p = {self.pvalue:.4g}"
+        value = f"statistic {self.statistic:.5g}, df {self.df}"
+        if self.df_denominator is not None:
+            value = f"F {self.statistic:.5g}, df {self.df} and {self.df_denominator:.4g}"
+        p = f"= {self.pvalue:.4g}" if self.pvalue else "< 1e-300"
+        return f"{self.method}: {value}, p {p}"
 
 
 def _chi_squared(statistic: float, df: int, method: str) -> TestResult:
@@ -89,7 +97,7 @@ def lr_test(small: Fit, large: Fit) -> TestResult:
 
 
 def wald_test(fit: Fit, hypothesis: Any, using: Uncertainty | None = None) -> TestResult:
-    """Test restrictions by their distance from the estimate.
+    """Test restrictions by their distance from the estimate: by F under REML or a jackknife.
 
     Parameters
     ----------
@@ -107,7 +115,18 @@ def wald_test(fit: Fit, hypothesis: Any, using: Uncertainty | None = None) -> Te
         quantities = resolve(solution, list(hypothesis) if valued else hypothesis, "hypothesis")
         values = hypothesis.values() if valued else [0.0] * len(quantities)
         targets = np.concatenate(list(map(_target, quantities, values)))
-        return _chi_squared(*using.distance(quantities, targets), f"Wald test ({using.kind})")
+        return wald(using, quantities, targets)
+
+
+def wald(using: Uncertainty, quantities: list[Quantity], targets: Array) -> TestResult:
+    """Chi-squared; or F, the same over its degrees of freedom, where errors have a t."""
+    (statistic, df), method = using.distance(quantities, targets), f"Wald test ({using.kind})"
+    if (denominator := using.denominator(quantities)) is None:
+        return _chi_squared(statistic, df, method)
+    if np.isinf(denominator):
+        return TestResult(statistic / df, df, float(stats.chi2.sf(statistic, df)), method, np.inf)
+    pvalue = float(stats.f.sf(statistic / df, df, denominator))
+    return TestResult(statistic / df, df, pvalue, method, denominator)
 
 
 def _target(quantity: Quantity, value: object) -> Array:

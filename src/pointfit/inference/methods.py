@@ -6,6 +6,7 @@ declarations by docs/build_methods.py.
 
 from dataclasses import dataclass
 
+from pointfit.diagnose.sandwich import WITHOUT_UNITS
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError
 from pointfit.inference import needs
@@ -35,8 +36,6 @@ class Method:
                 raise ModelError(f"{self.subject} {reason} {self.instead}".rstrip())
 
 
-WITHOUT_UNITS = 'Use the observed information, pf.profile or a bootstrap with kind="parametric".'
-
 # Scores by cluster need independent units. Scores by unit must also know which those are.
 _CLUSTER_SCORES = (needs.independent_rows, needs.enough_groups)
 _UNIT_SCORES = (*_CLUSTER_SCORES, needs.known_units)
@@ -44,9 +43,11 @@ _SIMULATION = (needs.in_memory, needs.simulable)
 
 OBSERVED_INFORMATION = Method("A covariance")
 EXPECTED_INFORMATION = Method(
-    "The expected information", _SIMULATION, 'Use kind="observed" or "sandwich".'
+    "The expected information",
+    (needs.true_likelihood, *_SIMULATION),
+    'Use kind="observed" or "sandwich".',
 )
-OUTER_PRODUCT = Method("The outer product", _UNIT_SCORES, WITHOUT_UNITS)
+OUTER_PRODUCT = Method("The outer product", (needs.true_likelihood, *_UNIT_SCORES), WITHOUT_UNITS)
 SANDWICH = Method("A sandwich", _UNIT_SCORES, WITHOUT_UNITS)
 CLUSTER_SANDWICH = Method("A cluster sandwich", _CLUSTER_SCORES, WITHOUT_UNITS)
 NEWEY_WEST = Method(
@@ -55,7 +56,11 @@ NEWEY_WEST = Method(
     "Use the observed information or pf.profile.",
 )
 
-PROFILE = Method("A profile", (needs.residual_variation,))
+_LEAVING_OUT = (needs.in_memory, needs.residual_variation, needs.no_kinks, needs.independent_rows)
+JACKKNIFE = Method("A jackknife", (*_LEAVING_OUT, needs.known_units), "Use pf.bootstrap.")
+CLUSTER_JACKKNIFE = Method(JACKKNIFE.subject, _LEAVING_OUT, JACKKNIFE.instead)
+
+PROFILE = Method("A profile", (needs.true_likelihood, needs.residual_variation))
 
 _RESAMPLING = (needs.residual_variation, needs.no_effects, needs.independent_rows)
 CASE_BOOTSTRAP = Method("A bootstrap of cases", (*_RESAMPLING, needs.known_units), WITHOUT_UNITS)
@@ -76,9 +81,13 @@ PREDICTION_OF_RESPONSES = Method(
     "Name Deterministics in `var_names`.",
 )
 
-LR_TEST = Method("A likelihood-ratio test", (needs.no_priors,), "Or use pf.wald_test.")
+LR_TEST = Method(
+    "A likelihood-ratio test", (needs.true_likelihood, needs.no_priors), "Or use pf.wald_test."
+)
 WALD_TEST = Method("A Wald test")
-SCORE_TEST = Method("A score test", (needs.no_priors,), "Or use pf.wald_test.")
+SCORE_TEST = Method(
+    "A score test", (needs.true_likelihood, needs.no_priors), "Or use pf.wald_test."
+)
 SCORE_TEST_NULL = Method(
     "Under the null, a score test", (needs.no_priors, needs.smooth_maximum), "Use pf.lr_test."
 )
@@ -109,8 +118,8 @@ LEAVE_ONE_OUT = Method(
 )
 EVIDENCE = Method(
     "The evidence",
-    (needs.proper_priors, needs.whole_variables_fixed),
+    (needs.true_likelihood, needs.proper_priors, needs.whole_variables_fixed),
     "Change that, or use BIC from pf.compare.",
 )
-POSTERIOR_COMPARISON = Method("pf.compare_posterior", (needs.in_memory,))
-POSTERIOR_SAMPLE = Method("NUTS", (needs.proper_posterior,))
+POSTERIOR_COMPARISON = Method("pf.compare_posterior", (needs.in_memory, needs.true_likelihood))
+POSTERIOR_SAMPLE = Method("NUTS", (needs.true_likelihood, needs.proper_posterior))

@@ -46,6 +46,16 @@ def unweighted(fit: Fit) -> str | None:
     return "is not available with weights."
 
 
+def true_likelihood(fit: Fit) -> str | None:
+    """The fit has no `sampling_weights`."""
+    if not fit.description.is_sampled:
+        return None
+    return (
+        "needs a true likelihood, which sampling weights do not give. The fit's own errors, "
+        "pf.wald_test, the jackknife and the bootstrap of cases allow for them."
+    )
+
+
 def independent_rows(fit: Fit) -> str | None:
     """The likelihood is a sum over rows that do not read one another."""
     problem = _solution(fit).problem
@@ -80,6 +90,11 @@ def enough_groups(fit: Fit) -> str | None:
     groups, size = solution.restricted.objective.units.count, solution.covariance.root.shape[1]
     if groups > size:
         return None
+    if fit.description.restricted_df:
+        return (
+            "needs independent groups, and under REML the coefficients link all the rows. Fit "
+            'without REML, or use pf.covariance(fit, "jackknife").'
+        )
     return (
         "needs more groups than parameters. "
         f"Too few independent groups: {groups}, for {size} parameters."
@@ -181,6 +196,13 @@ def regular(fit: Fit) -> str | None:
     if fit.status == "regular":
         return None
     return f'needs a regular fit, and the status of this one is "{fit.status}".'
+
+
+def no_kinks(fit: Fit) -> str | None:
+    """No kink or moving edge is near the maximum."""
+    if fit.status != "nonsmooth":
+        return None
+    return "needs an estimate that moves smoothly with the data, and this fit is nonsmooth."
 
 
 def smooth_maximum(fit: Fit) -> str | None:

@@ -15,6 +15,11 @@ from pointfit.result import Fit
 
 def require_comparable(fits: Sequence[Fit]) -> None:
     for fit in fits:
+        if fit.description.is_sampled:
+            raise ModelError(
+                "A fit with sampling weights has no true likelihood to compare. Use pf.wald_test "
+                "or pf.anova on the larger fit."
+            )
         if np.isnan(fit.loglik):
             raise ModelError(
                 "A fit has no log-likelihood, because a Potential is undeclared. See its findings."
@@ -32,7 +37,7 @@ def require_comparable(fits: Sequence[Fit]) -> None:
         if a.description.restricted_df != b.description.restricted_df or not is_same:
             raise ModelError(
                 "REML likelihoods compare only between fits with the same fixed effects. "
-                "Take those out of `integrate`."
+                "Fit without REML, or use pf.anova or pf.wald_test."
             )
 
 

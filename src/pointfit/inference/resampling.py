@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from pointfit.data.resampling import Sampler, plan_resampling, stand_ins
+from pointfit.diagnose.sandwich import require_units, unit_labels
 from pointfit.diagnose.solution import Solution
 from pointfit.inference.refits import Refits, can_batch, refit_each, refit_weighted
-from pointfit.inference.sandwich import require_units, unit_labels
 from pointfit.numerics.types import Array
 from pointfit.objective.base import Objective, Piece
 from pointfit.terms.threads import in_parallel

@@ -8,12 +8,12 @@ the same statistics of data simulated from the fit.
 import numpy as np
 
 from pointfit.diagnose.information import covariance_root
+from pointfit.diagnose.sandwich import meat
 from pointfit.diagnose.solution import Solution
 from pointfit.fit import Seed, generator
 from pointfit.inference import methods
 from pointfit.inference.hypotheses import TestResult
 from pointfit.inference.refits import maximise_again
-from pointfit.inference.sandwich import meat
 from pointfit.inference.uncertainty import require_draws
 from pointfit.optimize.progress import progress
 from pointfit.result import Fit

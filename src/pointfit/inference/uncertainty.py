@@ -24,6 +24,19 @@ def critical_value(ci_prob: float) -> float:
     return float(special.ndtri(0.5 + ci_prob / 2))
 
 
+def _quantile(ci_prob: float, df: Array | None) -> Array | float:
+    normal = critical_value(ci_prob)
+    if df is None:
+        return normal
+    return np.where(np.isinf(df), normal, special.stdtrit(df, 0.5 + ci_prob / 2))
+
+
+def two_sided(statistic: Array, df: Array | None) -> Array:
+    """The p-value under Student's t, or under the normal without `df`."""
+    below = -np.abs(statistic)
+    return 2 * (special.ndtr(below) if df is None else special.stdtr(df, below))
+
+
 def require_draws(draws: int) -> None:
     if not (isinstance(draws, int | np.integer) and draws >= 2):
         raise ModelError(f"`draws` must be a whole number from 2 up, not {draws!r}.")
@@ -54,12 +67,12 @@ class Link:
 
 
 def wald_interval(
-    estimate: Array, se: Array, bounds: tuple[Array, Array], ci_prob: float
+    estimate: Array, se: Array, bounds: tuple[Array, Array], ci_prob: float, df: Array | None = None
 ) -> tuple[Array, Array]:
     """g^-1(g(estimate) +- z se g'(estimate)), where the link g maps the support onto the line."""
     link = Link(*bounds)
     with np.errstate(all="ignore"):
-        centre, half = link.forward(estimate), critical_value(ci_prob) * se * link.slope(estimate)
+        centre, half = link.forward(estimate), _quantile(ci_prob, df) * se * link.slope(estimate)
         lower, upper = (
             np.where(se == 0, estimate, link.backward(centre + k * half)) for k in (-1, 1)
         )
@@ -72,13 +85,15 @@ def table(
     se: Array,
     interval: tuple[Array, Array],
     bounds: tuple[Array, Array],
+    df: Array | None = None,
 ) -> pd.DataFrame:
     """The standard columns. A test against zero needs zero to be inside the support."""
     with np.errstate(all="ignore"):
         testable = (bounds[0] < 0) & (bounds[1] > 0) & (se > 0) & np.isfinite(se)
         z = np.where(testable, estimate / se, np.nan)
     columns = {"estimate": estimate, "se": se, "lower": interval[0], "upper": interval[1]}
-    return pd.DataFrame(columns | {"z": z, "p": 2 * special.ndtr(-np.abs(z))}, index=labels)
+    columns |= {"z": z} if df is None else {"z": z, "df": np.where(se > 0, df, np.nan)}
+    return pd.DataFrame(columns | {"p": two_sided(z, df)}, index=labels)
 
 
 class Uncertainty(ABC):
@@ -124,11 +139,20 @@ class Uncertainty(ABC):
     def distance(self, quantities: list[Quantity], targets: Array) -> tuple[float, int]:
         """A chi-squared statistic for the rows being equal to `targets`, and its degrees."""
 
+    def degrees(self, quantity: Quantity) -> Array | None:
+        """Those of Student's t for each row; None if the reference distribution is the normal."""
+        return None
+
+    def denominator(self, quantities: list[Quantity]) -> float | None:
+        """The second degrees of freedom of an F test of the rows; None for a chi-squared test."""
+        return None
+
     def tabulate(self, quantities: list[Quantity], ci_prob: float | None) -> pd.DataFrame:
         frames, ci_prob = [], self.ci_prob if ci_prob is None else ci_prob
         for quantity in quantities:
             estimate, se, lower, upper = self.assess(quantity, ci_prob)
-            frames.append(table(quantity.labels, estimate, se, (lower, upper), quantity.bounds()))
+            bounds, df = quantity.bounds(), self.degrees(quantity)
+            frames.append(table(quantity.labels, estimate, se, (lower, upper), bounds, df))
         return pd.concat(frames)
 
 

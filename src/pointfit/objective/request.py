@@ -59,11 +59,22 @@ class Request:
                     f'potentials={{"{name}": "likelihood"}} or potentials={{"{name}": "prior"}}.'
                 )
         for name in self.integrate or ():
+            if name in self.coefficients and any(k.partition("[")[0] == name for k in self.fixed):
+                raise ModelError(
+                    f"REML integrates out all of `{name}`, so no part of it can be in `fixed`. "
+                    "Take that column out of the model, or leave out reml=True."
+                )
             is_dropped = name in listed and name not in self.coefficients
             if is_dropped or any(key.partition("[")[0] == name for key in self.fixed):
                 raise ModelError(
                     f"`{name}` is in `integrate`, so it cannot be in `flat` or `fixed`."
                 )
+        if self.is_sampled and self.integrate:
+            raise ModelError(
+                "`sampling_weights` cannot be combined with `integrate` or `reml`: weighting the "
+                "rows within a group biases its variance. Leave the effects out of the model, and "
+                'give the groups as clusters: pf.covariance(fit, "sandwich", cluster=groups).'
+            )
         points = 1 if self.quadrature is None else self.quadrature
         if not (points == int(points) and 1 <= points <= 100):
             raise ModelError("`quadrature` must be a whole number of points from 1 to 100.")
@@ -80,12 +91,22 @@ class Request:
                     f"`{name}` is a discrete unknown that the data depend on. Hold it with "
                     f'fixed={{"{name}": value}}, or sum it out with integrate=["{name}"].'
                 )
-            observed = graph.observed.get(name.removesuffix("_unobserved") + "_observed")
-            if observed is not None and observed.present and self.integrate != ():
+            if _holds_missing_values(graph, name) and self.integrate != ():
                 raise ModelError(
                     f"`{name}` holds missing values that other data depend on, and maximising over "
                     f'them would bias the fit. Integrate them out with integrate=["{name}"].'
                 )
+
+
+def _holds_missing_values(graph: ModelGraph, name: str) -> bool:
+    observed = graph.observed.get(name.removesuffix("_unobserved") + "_observed")
+    return observed is not None and bool(observed.present)
+
+
+def never_maximised(graph: ModelGraph) -> list[str]:
+    """The discrete unknowns and missing values that the data depend on."""
+    unknowns = graph.unknowns
+    return [n for n in graph.relevant if unknowns[n].is_discrete or _holds_missing_values(graph, n)]
 
 
 def _all_known(argument: str, names: Iterable[str], known: Iterable[str], kind: str) -> None:

@@ -2,16 +2,19 @@
 
 import html
 import textwrap
-from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pointfit.errors import listing
 from pointfit.inference.posterior import PosteriorComparison
+from pointfit.model.inputs.labels import Axes
+from pointfit.report.numbers import readable
 from pointfit.report.summary import default_names, summary
 from pointfit.result import Fit, as_html, as_text
 
 _MOST_ROWS = 60
+_FIGURE_SPACE = "\N{FIGURE SPACE}"  # as wide as a digit, and not collapsed by a browser
 _SHORT = 20  # a longer Deterministic, usually one value a row, would bury the parameters
 _COMPARED = [
     "estimate",
@@ -24,11 +27,6 @@ _COMPARED = [
     "posterior_upper",
     "verdict",
 ]
-_FORMAT: dict[str, Any] = {
-    "max_rows": _MOST_ROWS,
-    "float_format": "{:.5g}".format,
-    "formatters": dict.fromkeys(["z", "shift", "ratio"], "{:z.2f}".format) | {"p": "{:.3g}".format},
-}
 
 
 def _header(fit: Fit) -> dict[str, str]:
@@ -39,16 +37,21 @@ def _header(fit: Fit) -> dict[str, str]:
     priors = [f"used for {listing(used)}"] if used else []
     priors += ["Jeffreys penalty"] if len(used) < len(about.priors_used) else []
     priors += [f"dropped for {listing(about.priors_dropped)}"] if about.priors_dropped else []
+    objective = "MLE (maximum likelihood)" if fit.objective == "MLE" else "MAP (posterior mode)"
+    if about.restricted_df:
+        objective = "REML (restricted maximum likelihood)"
+        objective = objective if fit.objective == "MLE" else "MAP of the REML likelihood"
+    effects = [name for name in about.integrated if name not in about.coefficients]
+    sizes = f"n = {fit.nobs:.10g}, df = {fit.df:g}"
+    criteria = f"log-likelihood = {fit.loglik:z.3f}, AIC = {fit.aic:.2f}, BIC = {fit.bic:.2f}"
     lines = {
-        "Objective": "MLE (maximum likelihood)"
-        if fit.objective == "MLE"
-        else "MAP (posterior mode)",
+        "Objective": objective,
         "Likelihood": given if fit.conditional else f"joint, of {modelled}",
         "Priors": "; ".join(priors) or "all flat",
         "Fixed": listing(about.fixed),
-        "Integrated": about.integrated and f"{listing(about.integrated)}, by {about.method}",
-        "Fit": f"n = {fit.nobs:.10g}, df = {fit.df:g}, log-likelihood = {fit.loglik:z.3f}, "
-        f"AIC = {fit.aic:.2f}, BIC = {fit.bic:.2f}",
+        "Integrated": effects and f"{listing(effects)}, by {about.method}",
+        "Weights": about.is_sampled and "sampling weights, with design-based errors",
+        "Fit": sizes if about.is_sampled else f"{sizes}, {criteria}",
         "Verdict": fit.status,
     }
     return {key: str(line) for key, line in lines.items() if line}
@@ -57,18 +60,37 @@ def _header(fit: Fit) -> dict[str, str]:
 def _body(fit: Fit) -> tuple[pd.DataFrame, list[str]]:
     """The table, and a note of anything that it leaves out."""
     names = default_names(fit, effects=False, largest=_SHORT)
+    # PyMC reports a packed Cholesky factor a second time, as scales and correlations.
+    names = [name for name in names if not {f"{name}_stds", f"{name}_corr"} <= set(names)]
+    names.sort(key=lambda name: _is_correlation(fit, name))
     rest = [str(name) for name in fit.estimate if name not in names]
     note = f"Not shown: {listing(rest)}. See pf.summary(fit, var_names=...)."
-    return summary(fit, var_names=names), [note] if rest else []
+    shown = [label for name in names for label in _distinct_labels(fit, name)]
+    return summary(fit, var_names=shown), [note] if rest else []
+
+
+def _is_correlation(fit: Fit, name: str) -> bool:
+    values = fit.estimate[name].values
+    is_square = values.ndim == 2 and len(values) == values.shape[1] > 1
+    return is_square and np.allclose(values, values.T) and np.allclose(values.diagonal(), 1)
+
+
+def _distinct_labels(fit: Fit, name: str) -> list[str]:
+    """The whole variable; or, of a correlation matrix, the part below the diagonal."""
+    if not _is_correlation(fit, name):
+        return [name]
+    axes = Axes.of_array(fit.estimate[name])
+    return [axes.labels[i] for i in np.flatnonzero(np.tri(axes.shape[0], k=-1))]
 
 
 def _text_table(rows: pd.DataFrame) -> str:
     with pd.option_context("display.max_colwidth", None):
-        return rows.to_string(**_FORMAT)
+        text = readable(rows).to_string(max_rows=_MOST_ROWS)
+    return "\n".join(line.rstrip() for line in text.splitlines())
 
 
 def _html_table(rows: pd.DataFrame) -> str:
-    return rows.to_html(escape=True, **_FORMAT)
+    return readable(rows, _FIGURE_SPACE).to_html(escape=True, max_rows=_MOST_ROWS)
 
 
 def _paragraphs(texts: list[str]) -> str:

@@ -23,6 +23,7 @@ from pointfit.inference.draws import (
 from pointfit.inference.quantities import resolve
 from pointfit.inference.uncertainty import Uncertainty
 from pointfit.model.inputs.labels import Axes, as_dataset
+from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.types import Array
 from pointfit.objective.problem import Problem
 from pointfit.objective.request import names_in
@@ -118,10 +119,13 @@ def drawn_groups(
             if log_likelihood:
                 raise ModelError(f"`log_likelihood` needs draws of everything. {using.findings[0]}")
             # An error that this covariance lacks must not pass for a small one.
-            points = _possible_points(
-                problem, Covariance(fit, using.kind, using.spread), draws, rng
+            spread = FactoredCovariance(
+                using.spread.root, using.spread.factor, using.spread.carrier
             )
-            lacking = using.se[names].isnull() & fit.se[names].notnull()
+            points = _possible_points(problem, Covariance(fit, using.kind, spread), draws, rng)
+            lacking = using.se[names].isnull()
+            if not fit.description.is_sampled:  # whose own errors may be the lacking ones
+                lacking &= fit.se[names].notnull()
             posterior = approximate_posterior(solution, points, names).where(~lacking)
         else:
             points = _possible_points(problem, using, draws, rng)

@@ -164,6 +164,7 @@ def revive(saved: Fit, model: pm.Model, data: object, weights: object) -> Fit:
         saved,
         estimate=_overlaid(fresh.estimate, saved.estimate),
         se=_overlaid(fresh.se, saved.se),
+        t_df=saved.t_df and fresh.t_df and _overlaid(fresh.t_df, saved.t_df),
         lower_bound=fresh.lower_bound,
         upper_bound=fresh.upper_bound,
         state=fresh.state,

@@ -68,10 +68,12 @@ def save(
         "description": asdict(about),
         "findings": [asdict(finding) for finding in fit.findings],
         "modes": [[mode.loglik, mode.logp] for mode in fit.modes],
+        "edf": fit.stored_edf if fit.state is None else fit.edf.to_dict(),
         "fingerprint": fit.fingerprint and asdict(fit.fingerprint),
     }
     with progress("Saving", True):
         groups = {table: getattr(fit, table)[names] for table in _TABLES}
+        groups |= {} if fit.t_df is None else {"t_df": fit.t_df[names]}
         groups["modes"] = xr.concat([mode.estimate for mode in fit.modes], _MODE, data_vars="all")
         if fit.state is None:
             groups |= _kept_groups(fit, names, draws)
@@ -143,6 +145,8 @@ def load(
             Mode(stacked.isel({_MODE: i}, missing_dims="ignore"), *heights)
             for i, heights in enumerate(record["modes"])
         ),
+        t_df=groups.pop("t_df", None),
+        stored_edf=record.get("edf"),
         stored=groups,
         stored_fingerprint=(kept := record.get("fingerprint")) and Fingerprint.from_record(kept),
     )

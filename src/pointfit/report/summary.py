@@ -25,13 +25,16 @@ def require_fit(fit: object, caller: str) -> None:
 
 
 def default_names(fit: Fit, effects: bool = True, largest: int = 100) -> list[str]:
-    """The free variables, and the Deterministics that are small."""
-    own, integrated = fit.description.parameters, fit.description.integrated
-    return [
-        name
-        for name in map(str, fit.estimate)
-        if name in own or (effects if name in integrated else fit.estimate[name].size <= largest)
-    ]
+    """REML's coefficients, the other free variables, and the Deterministics that are small."""
+    about = fit.description
+
+    def is_listed(name: str) -> bool:
+        if name in about.parameters or name in about.integrated:
+            return effects or name in about.parameters
+        return fit.estimate[name].size <= largest and (effects or name not in about.by_effect)
+
+    others = (name for name in map(str, fit.estimate) if name not in about.coefficients)
+    return [*about.coefficients, *filter(is_listed, others)]
 
 
 def summary(
@@ -45,6 +48,7 @@ def summary(
 
     Wald intervals are taken on the log or logit scale of a bounded value, so they stay inside its
     support; `z` and `p` test against zero, and are NaN where zero is not inside the support.
+    Under REML or with a jackknife there is also `df`, and `z` is then Student's t.
 
     Parameters
     ----------
@@ -88,7 +92,7 @@ def _pickled_rows(
         raise ModelError("`using` was computed from another fit.")
     ci_prob = using.ci_prob if ci_prob is None else ci_prob
     if isinstance(using, Covariance):
-        return pd.concat([_wald_rows(fit, name, ci_prob, using.se) for name in names or ()])
+        return pd.concat([_wald_rows(fit, name, ci_prob, using) for name in names or ()])
     labels = [label for name in names or () for label in recorded(fit, name)[0]]
     rows = vars(using).get("rows")
     if rows is None or ci_prob != using.ci_prob or not set(labels).issubset(rows.index):
@@ -123,7 +127,11 @@ def recorded(
 
 
 def _wald_rows(
-    fit: Fit, label: str, ci_prob: float, errors: xr.Dataset | None = None
+    fit: Fit, label: str, ci_prob: float, using: Covariance | None = None
 ) -> pd.DataFrame:
-    labels, estimate, se, support = recorded(fit, label, errors)
-    return table(labels, estimate, se, wald_interval(estimate, se, support, ci_prob), support)
+    source = fit if using is None else using
+    labels, estimate, se, support = recorded(fit, label, source.se)
+    degrees = vars(source).get("t_df")  # an older pickle has none
+    df = None if degrees is None else recorded(fit, label, degrees)[2]
+    interval = wald_interval(estimate, se, support, ci_prob, df)
+    return table(labels, estimate, se, interval, support, df)

@@ -36,6 +36,13 @@ def linear_predictors(
     own = graph.observed.get(term)
     sources = [graph.potential_sources[term]] if own is None else list(parameters_of(own.rv))
     roots = [graph.centred(root, effects) for root in graph.in_values(sources)]
+    return linear_parts(graph, roots, coefficients, values)
+
+
+def linear_parts(
+    graph: ModelGraph, roots: list[Variable], coefficients: Collection[str], values: Evaluator
+) -> list[Variable]:
+    """The same for any graphs of the values. A slope is whatever `values` says does not vary."""
     axes = axis_map(graph).extended(roots)
     linear = {graph.unknowns[name].value for name in coefficients}
     reached = set(linear)

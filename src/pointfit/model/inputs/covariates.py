@@ -47,8 +47,10 @@ def covariates(binding: Binding) -> list[str]:
             if not modelled and (
                 sparse.issparse(array) or (array[-1] != array[0]).any() or np.ptp(array * 1.0)
             ):
-                found.append(_describe(var, array))
-    return list(dict.fromkeys(found))
+                found.append(var)
+    names = list(dict.fromkeys(var.name for var in found if var.name))
+    unnamed = sum(not var.name for var in found)
+    return names + [f"{'other ' * bool(names)}covariates"] * bool(unnamed)
 
 
 def reject_unusable(binding: Binding, infinite: bool = False) -> None:
