@@ -4,18 +4,26 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
 
+from pointfit.algebra.expression import ZERO
 from pointfit.model.evaluation.evaluator import Evaluator
 from pointfit.model.evaluation.programs import Programs
 from pointfit.model.lowering.splitting import split_sum
+from pointfit.numerics.types import Array
 from pointfit.terms.base import Term
+from pointfit.terms.coloured import coloured_term
+from pointfit.terms.gaussian import gaussian_term
 from pointfit.terms.general import GeneralTerm
 from pointfit.terms.lowered import rowwise_term
+from pointfit.terms.matrices import gram_term
 from pointfit.terms.route import Route
+from pointfit.terms.rowwise import RowTerm
 
 # Tried in order; the general route takes whatever none of them does. Register a new kind here.
-ROUTES: list[Route] = [rowwise_term]
+ROUTES: list[Route] = [gaussian_term, gram_term, coloured_term, rowwise_term]
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,23 @@ class TermFactory:
         term = GeneralTerm(var, self.memo[key], self.values, self.offsets, self.size)
         term.source = var
         return term
+
+    def elements(self, var: Variable, picks: tuple[int | Array, ...]) -> Term:
+        if (term := rowwise_term(self, var, picks)) is not None:
+            return term
+        chosen = np.ravel_multi_index(np.broadcast_arrays(*picks), self.values.shape(var))
+        return self.term(var).take(chosen)
+
+    def nothing(self) -> Term:
+        return RowTerm(ZERO, [], {}, [], 0, self.size)
+
+    def narrowed(self, var: Variable) -> tuple["TermFactory", Array]:
+        behind, offsets, positions = set(ancestors([var])), {}, np.empty(0, int)
+        for source in (source for source in self.offsets if source in behind):
+            offsets[source] = len(positions)
+            own = self.offsets[source] + np.arange(self.values.size(source))
+            positions = np.concatenate([positions, own])
+        return TermFactory(self.values, offsets, len(positions), self.memo), positions
 
     def pieces(self, var: Variable) -> list[tuple[Term, tuple[int, ...]]]:
         """Terms whose rows add up to a log density, each with its shape."""

@@ -1,16 +1,18 @@
 """The row-wise route: a graph whose elements are each a scalar formula of linear predictors."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 from pytensor.graph.basic import Variable
 
 from pointfit.algebra.build import add
-from pointfit.algebra.expression import ONE, ZERO, Expr
+from pointfit.algebra.expression import ONE, TRUE, ZERO, Expr
 from pointfit.algebra.kernel import compile_program
 from pointfit.algebra.predictors import cut
 from pointfit.model.evaluation.scalars import UnsupportedError
-from pointfit.model.lowering.rows import Inner, Product
+from pointfit.model.lowering.matrices import coloured, gram_factor
+from pointfit.model.lowering.rows import Index, Inner, Product
 from pointfit.model.lowering.rules import Lowering
 from pointfit.numerics.types import Array
 from pointfit.terms.base import Term
@@ -24,15 +26,48 @@ _MOST_WORK = 30_000  # operations in a row's Hessian; beyond it, matrix routines
 _CHECKED_ROWS = 200
 
 
+
+class Given(NamedTuple):
+    """Coefficients from another route. Each variable's elements start at its row of `term`."""
+
+    term: Term
+    starts: Mapping[Variable, int]
+    true: Collection[Variable]  # conditions that the term enforces itself
+
+
+class _Lowering(Lowering):
+    """Leaves large matrix products to their own terms."""
+
+    true: Collection[Variable] = ()
+
+    def _lower(self, var: Variable, index: Index) -> Expr:
+        if var in self.true:
+            return TRUE
+        if gram_factor(var, self.values) is not None or coloured(var, self.values):
+            return self._parameter(self.append(Inner(var)), var, index)
+        return super()._lower(var, index)
+
+    def apart(self, var: Variable) -> tuple[Self, Expr]:
+        return (self, TRUE) if var in self.true else super().apart(var)
+
+
 def rowwise_term(
-    context: Context, var: Variable, picks: tuple[int | Array, ...] | None = None
+    context: Context,
+    var: Variable,
+    picks: tuple[int | Array, ...] | None = None,
+    given: Sequence[Given] = (),
 ) -> Term | None:
     """The elements of `var`, or those at the indices `picks`."""
     values = context.values
     count = values.size(var) if picks is None else max(map(np.size, picks))
     if count == 0:
-        return RowTerm(ZERO, [], {}, [], 0, context.size)
-    rows = Lowering(values, context.offsets, context.size, count)
+        return context.nothing()
+    offsets, size = dict(context.offsets), context.size
+    for own in given:
+        offsets |= {source: size + start for source, start in own.starts.items()}
+        size += own.term.count
+    rows = _Lowering(values, offsets, size, count)
+    rows.true = {condition for own in given for condition in own.true}
     rows.protects_tail = values.has_tail(var)
     try:
         index = rows.every(var) if picks is None else tuple(map(rows.entry, picks))
@@ -47,7 +82,7 @@ def rowwise_term(
     formula, predictors, work = cut(formula, matrices)
     if work > _MOST_WORK:
         return None
-    inner = [_inner_term(context, own) for own in rows.inner]
+    inner = [own.term for own in given] + [_inner_term(context, own) for own in rows.inner]
     size = context.size + sum(term.count for term in inner)
     outer = RowTerm(formula, rows.columns, *_linear_maps(rows, predictors), count, size)
     if not inner:
@@ -78,10 +113,7 @@ def _inner_term(context: Context, inner: Inner) -> Term:
     """Coefficients that are not linear in the parameters, or a long sum."""
     if inner.summed is None:
         return context.term(inner.var)
-    shape = context.values.shape(inner.var)
-    chosen = np.ravel_multi_index(np.broadcast_arrays(*inner.summed), shape)
-    summands = rowwise_term(context, inner.var, inner.summed)
-    return Total(summands or context.general(inner.var).take(chosen))
+    return Total(context.elements(inner.var, inner.summed))
 
 
 def _is_smooth(context: Context, composite: Composite) -> bool:

@@ -6,6 +6,7 @@ from typing import Protocol
 from pytensor.graph.basic import Variable
 
 from pointfit.model.evaluation.evaluator import Evaluator
+from pointfit.numerics.types import Array
 from pointfit.terms.base import Term
 
 
@@ -26,6 +27,15 @@ class Context(Protocol):
 
     def general(self, var: Variable) -> Term:
         """The same by the general route."""
+
+    def elements(self, var: Variable, picks: tuple[int | Array, ...]) -> Term:
+        """A term for the elements at these indices."""
+
+    def nothing(self) -> Term:
+        """A term with no rows."""
+
+    def narrowed(self, var: Variable) -> tuple["Context", Array]:
+        """A context with only the parameters that `var` reads, and their places in this one."""
 
 
 # Gives the elements of the variable, flattened, or None if the graph is not of its kind.

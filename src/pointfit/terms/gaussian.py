@@ -1,0 +1,121 @@
+"""The Gaussian route: densities that read a large Cholesky factor.
+
+The forms and log-determinants become coefficients, and the rest is lowered row by row. So the route
+serves a multivariate t as well. Where the rest is linear, the term is Gaussian.
+"""
+
+from copy import copy
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from scipy import sparse
+
+from pointfit.algebra.shape import switching_functions
+from pointfit.model.lowering.matrices import factorisations
+from pointfit.numerics.types import Array, Derivatives, Matrix
+from pointfit.terms.base import Term
+from pointfit.terms.composite import Composite
+from pointfit.terms.lowered import Given, rowwise_term
+from pointfit.terms.quadratic_forms import QuadraticForms, Residuals, along
+from pointfit.terms.route import Context
+from pointfit.terms.rowwise import RowTerm
+from pointfit.terms.sparse_determinant import sparse_determinant
+
+
+class GaussianTerm(Term):
+    """Row i is `constants[i] + power * (form i / 2 + half the log-determinant of its matrix)`.
+
+    `power` is -1 for a normal density.
+    """
+
+    takes_cheaply = True
+
+    def __init__(self, forms: QuadraticForms, constants: Array, power: float) -> None:
+        self.forms, self.constants, self.power = forms, constants, power
+        self.count, self.size, self.depends = len(constants), forms.size, forms.depends
+        self.work = forms.work
+        self._condensed: tuple[Array | None, float, Residuals, Array, Array] | None = None
+
+    @property
+    def precision(self) -> float:
+        return self.forms.precision
+
+    def rows(self, x: Array) -> Array:
+        own, owner = self.forms.rows(x), self.forms.residuals.owner
+        forms, half_logdets = own[..., : self.count], own[..., self.count + owner]
+        return self.constants + self.power * (forms / 2 + half_logdets)
+
+    def _total(self, x: Array, order: int, weights: Array | None, moves: bool) -> Derivatives:
+        known, residuals = self._condensed, self.forms.residuals
+        if known is None or known[0] is not weights:
+            own = np.ones(self.count) if weights is None else weights
+            by_matrix = np.bincount(residuals.owner, own, self.forms.matrices.count)
+            few = residuals.condensed(own)
+            known = self._condensed = weights, own @ self.constants, *few, by_matrix
+        _, constant, residuals, own, by_matrix = known
+        found = self.forms.total(
+            x, order, residuals, self.power / 2 * own, self.power * by_matrix, moves
+        )
+        return found._replace(value=found.value + constant)
+
+    def evaluate(
+        self, x: Array, order: int, weights: Array | None = None, basis: Array | None = None
+    ) -> Derivatives:
+        return along(self._total(x, order, weights, True), basis)
+
+    def within(self, x: Array, order: int, weights: Array | None, free: Array) -> Derivatives:
+        return self._total(x, order, weights, np.isin(self.forms.matrices.positions, free).any())
+
+    def jacobian(self, x: Array) -> Matrix:
+        own = self.forms.jacobian(x)
+        return self.power * (own[: self.count] / 2 + own[self.count + self.forms.residuals.owner])
+
+    def take(self, rows: Array | slice) -> "GaussianTerm":
+        some = copy(self)
+        some.forms, some.constants = self.forms.of_vectors(rows), self.constants[rows]
+        some.count, some.source, some._condensed = len(some.constants), None, None
+        return some
+
+    def check_derivatives(self, x: Array) -> bool:
+        return self.forms.check_derivatives(x)
+
+
+def gaussian_term(context: Context, var: Variable) -> Term | None:
+    given = []
+    for found in factorisations(var, context.values):
+        term = sparse_determinant(context, found) or QuadraticForms(context, found)
+        pairs = (found.forms, 0), (found.half_logdet, term.count - _stack(context, found.matrix))
+        given.append(Given(term, {v: at for v, at in pairs if v is not None}, found.checks))
+    term = rowwise_term(context, var, given=given) if given else None
+    return (_as_gaussian(term) or term) if isinstance(term, Composite) else term
+
+
+def _stack(context: Context, matrix: Variable) -> int:
+    return int(np.prod(context.values.shape(matrix)[:-2]))
+
+
+def _as_gaussian(term: Composite) -> GaussianTerm | None:
+    outer, (forms, *others) = term.outer, term.inner
+    if others or not isinstance(forms, QuadraticForms) or not _is_linear(outer):
+        return None
+    count, owner, origin = outer.count, forms.residuals.owner, np.zeros(outer.size)
+    if len(owner) != count:
+        return None
+    slopes = sparse.csr_array(outer.jacobian(origin))
+    power = 2 * slopes[0, term.size]
+    # A determinant that is data has gone into the constants already.
+    is_data = not len(forms.matrices.positions)
+    columns = term.size + np.column_stack([np.arange(count), count + owner]).ravel()
+    entries = np.tile([power / 2, 0 if is_data else power], count)
+    expected = sparse.csr_array((entries, columns, 2 * np.arange(count + 1)), slopes.shape)
+    if not power < 0 or (slopes != expected).nnz:
+        return None
+    constants = outer.rows(origin)
+    if is_data:
+        constants -= power * forms.rows(origin[: term.size])[count + owner]
+    return GaussianTerm(forms, constants, power)
+
+
+def _is_linear(term: RowTerm) -> bool:
+    slopes = (term.kernel.derivative((k,)) for k in range(term.width))
+    return not (any(slope.unknowns for slope in slopes) or switching_functions(term.formula))

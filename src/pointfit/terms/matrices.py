@@ -1,0 +1,182 @@
+"""Matrices whose entries depend on the parameters."""
+
+from functools import cached_property
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from scipy import sparse
+from scipy.linalg import lapack
+
+from pointfit.model.evaluation.evaluator import through
+from pointfit.model.lowering.matrices import gram_factor
+from pointfit.numerics.types import Array, Derivatives, Matrix, dense
+from pointfit.terms.base import Term
+from pointfit.terms.route import Context
+
+
+class Covariances:
+    """A stack of `count` symmetric matrices, each with `size` rows.
+
+    `entries` gives their lower triangles, as a term of the parameters at `positions` alone.
+    """
+
+    def __init__(self, context: Context, var: Variable) -> None:
+        *batch, self.size, _ = context.values.shape(var)
+        self.count = int(np.prod(batch))
+        self._below = np.tri(self.size, dtype=bool)
+        own, self.positions = context.narrowed(var)
+        stack = np.broadcast_to(self._below, (*batch, self.size, self.size))
+        self.entries = own.elements(var, np.nonzero(stack))
+        self._known: tuple[Array, Roots | None] | None = None
+
+    @cached_property
+    def _diagonal(self) -> Array:
+        return np.cumsum(np.arange(1, self.size + 1)) - 1
+
+    def lower(self, packed: Array) -> Array:
+        """From the entries along the last axis, to matrices with zeros above the diagonal."""
+        full = np.zeros((*packed.shape[:-1], self.count, self.size, self.size))
+        flat, rows = full.reshape(-1, self.size, self.size), packed.reshape(-1, self._diagonal[-1] + 1)
+        if len(flat) > self.size:
+            flat[:, self._below] = rows
+        else:  # a mask is several times faster alone than beside a slice
+            for matrix, row in zip(flat, rows, strict=True):
+                matrix[self._below] = row
+        return full
+
+    def cotangent(self, symmetric: Array) -> Array:
+        """The derivative in each entry, from that in a whole matrix, read below its diagonal."""
+        packed = symmetric[0][self._below][None] if self.count == 1 else symmetric[:, self._below]
+        packed *= 2
+        packed[:, self._diagonal] /= 2
+        return packed.ravel()
+
+    def roots(self, x: Array) -> "Roots | None":
+        """None unless every matrix is positive definite."""
+        own, known = x[self.positions], self._known
+        if known is None or not np.array_equal(known[0], own):
+            known = self._known = own, Roots.of(self.lower(self.entries.rows(own)))
+        return known[1]
+
+    def pull_back(self, x: Array, order: int, symmetric: Array) -> Derivatives:
+        """Derivatives at `positions` of the inner product of the matrices with these."""
+        found = self.entries.evaluate(x[self.positions], order, self.cotangent(symmetric))
+        return found if order < 2 else found._replace(hessian=dense(found.hessian))
+
+    def slopes(self, x: Array) -> Array:
+        """The derivative of the stack in each parameter at `positions`."""
+        lower = self.lower(dense(self.entries.jacobian(x[self.positions])).T)
+        return mirrored(lower)
+
+    def slopes_against(self, x: Array, vectors: Array, owner: Array, symmetric: Array) -> Array:
+        """A row of -a' dK a for each vector a, then one of <symmetric, dK> for each matrix."""
+        slopes = self.slopes(x)
+        forms = np.empty((len(vectors), len(slopes)))
+        for column, slope in zip(forms.T, slopes, strict=True):
+            column[:] = -np.einsum("rd,rd->r", _products(slope, vectors, owner), vectors)
+        return np.vstack([forms, np.einsum("pbij,bij->bp", slopes, symmetric)])
+
+
+def _products(stack: Array, vectors: Array, owner: Array) -> Array:
+    """Each vector, multiplied by its own matrix of the stack."""
+    return vectors @ stack[0].T if len(stack) == 1 else np.matvec(stack[owner], vectors)
+
+
+def mirrored(lower: Array) -> Array:
+    """Symmetric matrices, from ones with zeros above the diagonal."""
+    full = lower + lower.mT
+    np.einsum("...ii->...i", full)[...] /= 2
+    return full
+
+
+class Roots:
+    """A stack of lower Cholesky factors."""
+
+    def __init__(self, lower: Array) -> None:
+        self.lower = lower
+        self.half_logdets = np.log(np.diagonal(lower, 0, 1, 2)).sum(1)
+
+    @classmethod
+    def of(cls, lower: Array) -> "Roots | None":
+        """From the lower triangles of the matrices, which are overwritten."""
+        for matrix in lower:
+            if lapack.dpotrf(matrix.T, overwrite_a=True, clean=False)[1]:
+                return None
+        found = cls(lower)
+        return found if np.isfinite(found.half_logdets).all() else None
+
+    def whiten(self, vectors: Array, owner: Array, transposed: bool = False) -> Array:
+        """Divide each vector by its own factor, or by the transpose of that."""
+        if not len(vectors):
+            return vectors
+        if len(self.lower) == 1:
+            return lapack.dtrtrs(self.lower[0].T, vectors.T, trans=not transposed)[0].T
+        return _products(self._inverses.mT if transposed else self._inverses, vectors, owner)
+
+    @cached_property
+    def _inverses(self) -> Array:
+        return np.linalg.inv(self.lower)
+
+    @cached_property
+    def precisions(self) -> Array:
+        inverses = self.lower.copy()
+        for matrix in inverses:
+            lapack.dpotri(matrix.T, overwrite_c=True)
+        return mirrored(inverses)
+
+
+class Gram(Term):
+    """The entries of A @ A.T, where `factor` has those of A, which has `height` rows."""
+
+    def __init__(self, factor: Term, height: int) -> None:
+        self.factor, self.height, self.width = factor, height, factor.count // height
+        self.count, self.size, self.depends = height**2, factor.size, factor.depends
+        self.is_stateless = factor.is_stateless
+        self.work = factor.work + len(self.depends) * self.count * self.width
+
+    @property
+    def precision(self) -> float:
+        return self.factor.precision
+
+    def _matrix(self, x: Array) -> Array:
+        return self.factor.rows(x).reshape(*x.shape[:-1], self.height, self.width)
+
+    def rows(self, x: Array) -> Array:
+        matrix = self._matrix(x)
+        return (matrix @ matrix.mT).reshape(*x.shape[:-1], self.count)
+
+    def evaluate(
+        self, x: Array, order: int, weights: Array | None = None, basis: Array | None = None
+    ) -> Derivatives:
+        own = (np.ones(self.count) if weights is None else weights).reshape(self.height, -1)
+        both, matrix = own + own.T, self._matrix(x)
+        cotangent = both @ matrix
+        value = np.vdot(cotangent, matrix) / 2
+        if not order:
+            return Derivatives(value)
+        found = self.factor.evaluate(x, order, cotangent.ravel(), basis)._replace(value=value)
+        if order == 1:
+            return found
+        slopes = self.factor.jacobian(x)
+        slopes = slopes if basis is None else slopes @ basis
+        if sparse.issparse(slopes):
+            turned = sparse.kron(both, sparse.eye_array(self.width), "csr") @ slopes
+        else:
+            turned = (both @ slopes.reshape(self.height, -1)).reshape(slopes.shape)
+        return found._replace(hessian=found.hessian + slopes.T @ turned)
+
+    def jacobian(self, x: Array) -> Matrix:
+        matrix, slopes = self._matrix(x), self.factor.jacobian(x)
+        if sparse.issparse(slopes):
+            half = sparse.kron(sparse.eye_array(self.height), matrix, "csr") @ slopes
+        else:
+            half = (matrix @ slopes.reshape(self.height, self.width, -1)).reshape(self.count, -1)
+        return half + half[np.arange(self.count).reshape(self.height, -1).T.ravel()]
+
+    def check_derivatives(self, x: Array) -> bool:
+        return self.factor.check_derivatives(x)
+
+
+def gram_term(context: Context, var: Variable) -> Term | None:
+    factor = gram_factor(through(var), context.values)
+    return None if factor is None else Gram(context.term(factor), context.values.shape(factor)[0])
