@@ -21,6 +21,14 @@ _MOST_CLUMPS = 2
 _PLAUSIBLE_WIDTHS = (1e-3, 5)  # as shares of the data's spread
 
 
+def _tightness(values: Array, at: Array, rows: int, low: Array, high: Array) -> tuple[Array, Array]:
+    """Each run's share of the span from `low` to `high`, and the chance of one so small."""
+    inner, others = values[at + rows] - values[at], np.maximum(high - low - rows, 1)
+    share = np.where(inner > 0, inner / (values[high] - values[low]), 1.0)
+    is_tight = share < rows / (rows + others)
+    return share, special.betainc(rows, others, share, where=is_tight, out=np.ones(len(at)))
+
+
 @dataclass(frozen=True, eq=False)
 class LocationOrScale:
     """A parameter that is subtracted from a data column or scales one, and a term for its value."""
@@ -67,12 +75,17 @@ class LocationOrScale:
         for rows in _RUN_LENGTHS[longest >= _RUN_LENGTHS]:
             margin, at = _SURROUNDINGS * rows, np.arange(0, len(values) - rows, rows // 6)
             low, high = np.maximum(at - margin, 0), np.minimum(at + rows + margin, len(values) - 1)
-            inner = values[at + rows] - values[at]
-            share = np.where(inner > 0, inner / (values[high] - values[low]), 1.0)
-            chance = special.betainc(rows, np.maximum(high - low - rows, 1), share)
-            if chance.min(initial=1) * len(values) < _FALSE_CLUMPS:
-                best = np.lexsort([share, chance])[0]
-                found.append((chance[best], values[at[best]] + inner[best] / 2, inner[best] / 2))
+            share, chance = _tightness(values, at, rows, low, high)
+            runs = np.flatnonzero(chance * len(values) < _FALSE_CLUMPS)
+            # In a tail, or at the edge of a cluster, a run is tighter than one side only.
+            for ends in ((low, at + rows), (at, high)):
+                first, last = (end[runs] for end in ends)
+                one_sided = _tightness(values, at[runs], rows, first, last)[1]
+                runs = runs[(one_sided < _FALSE_CLUMPS) | (last - first < 2 * rows)]
+            if len(runs):
+                best = runs[np.lexsort([share[runs], chance[runs]])[0]]
+                half = (values[at[best] + rows] - values[at[best]]) / 2
+                found.append((chance[best], values[at[best]] + half, half))
         return [(middle, width) for _, middle, width in sorted(found)[:_MOST_CLUMPS]]
 
     def is_astray(self, x: Array) -> Array:

@@ -17,6 +17,7 @@ from pointfit.numerics.quadratic import DenseQuadraticModel
 from pointfit.numerics.types import Array
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.ascent import ITERATIONS, QUICK_ITERATIONS, local_ascent
+from pointfit.optimize.em import em_steps
 from pointfit.optimize.layout import Layout
 from pointfit.optimize.local_maxima import LocalMaxima
 from pointfit.optimize.maximum import Certifier, Failure, Maximum
@@ -238,6 +239,7 @@ class MultiStart:
 
     def _climb(self, z: Array) -> Climb:
         restricted = edge = self.restricted
+        z = em_steps(restricted, z)
         if self._is_kinked:
             edge, ascent, _ = local_ascent(restricted, z, iterations=_KINKED_ITERATIONS)
         else:

@@ -14,6 +14,7 @@ from pointfit.numerics.types import Array
 from pointfit.objective.base import Objective
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.ascent import QUICK_ITERATIONS, local_ascent
+from pointfit.optimize.em import em_steps, has_twins
 from pointfit.optimize.find_map import climb
 from pointfit.optimize.jumps import scan_jumps
 from pointfit.optimize.layout import Layout
@@ -64,6 +65,10 @@ class Search:
                 initial = multistart.initial
                 first.objective.check_derivatives(initial)
                 z = scan_jumps(first, initial[first.free], afresh=True)
+                if has_twins(first, initial):
+                    placed = multistart.proposals.among_the_data()
+                    z = z if placed is None else placed
+                z = em_steps(first, z)
                 is_easy = is_refit and first.objective.traits.is_concave
                 # find_MAP's methods assume a smooth surface.
                 z = z if is_easy or has_kinks(first, initial) else climb(first, z)

@@ -115,6 +115,18 @@ class Mixture(Term):
         point = self._point(x)
         return np.concatenate(self._each_block(lambda rows: self._expect(point, rows)[0]))
 
+    def complete_data(self, x: Array, weights: Array | None) -> list[tuple[Term, Array]]:
+        """Small terms with their weights, which add up to the EM algorithm's Q function at `x`."""
+        assert self.nodes is not None
+        point, matrix = self._point(x), self.nodes.matrix
+
+        def block(rows: slice) -> Array:
+            chances = np.nan_to_num(self._expect(point, rows)[1])
+            return (chances if weights is None else chances * weights[rows]) @ matrix[:, rows].T
+
+        loads = np.sum(self._each_block(block), 0)
+        return [(self.shares, loads.sum(1)), *zip(self.nodes.components, loads, strict=True)]
+
     def _features(self, x: Array, sources: list[Term | Array]) -> list[Array]:
         """Each component's scores are `features.T @ tangent`."""
 

@@ -12,7 +12,7 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 
-from pointfit.algebra.build import mul, total
+from pointfit.algebra.build import as_condition, mul, total
 from pointfit.algebra.expression import Expr, ordered
 from pointfit.algebra.kernel import compile_program
 from pointfit.model.evaluation.scalars import UnsupportedError
@@ -36,7 +36,7 @@ class StatisticsReader(Lowering):
         if not self.values.varies(var):
             return super()._lower(var, index)
         if not any(isinstance(entry, Each) for entry in index):
-            return self._opaque()
+            return as_condition(self._opaque()) if var.dtype == "bool" else self._opaque()
         op = getattr(var.owner.op, "core_op", var.owner.op) if var.owner else None
         if isinstance(op, SolveTriangular):
             (matrix, right), axis = var.owner.inputs, len(index) - op.b_ndim
