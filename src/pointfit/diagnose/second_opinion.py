@@ -1,17 +1,22 @@
 """Checks an answer against PyMC's own graph, since our terms are a second definition of it."""
 
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pointfit.diagnose.recursions import Comparison, compare_steps
 from pointfit.errors import FitError
 from pointfit.model.evaluation.evaluator import Evaluator
 from pointfit.model.evaluation.reference import Reference
 from pointfit.numerics.types import Array
 from pointfit.objective.problem import Problem
 from pointfit.terms.base import Term
+from pointfit.terms.increments import Increments
 from pointfit.terms.inequalities import conditions_of
+from pointfit.terms.recursion import RecursionTerm
 
 _MOST_ELEMENTS = 2000  # of a term that are checked; more are sampled
 _AGREEMENT = 1e-6  # in a row's log density, absolute and relative
@@ -57,10 +62,12 @@ def _is_outside(problem: Problem, name: str, values: Evaluator) -> bool:
     return False
 
 
-def _reference(problem: Problem, var: Variable, is_sampled: bool) -> Reference:
-    memo, key = problem.graph.memo, ("reference", var, is_sampled)
+def _reference(
+    problem: Problem, var: Variable, is_sampled: bool = False, given: Collection[Variable] = ()
+) -> Reference:
+    memo, key = problem.graph.memo, ("reference", var, is_sampled, frozenset(given))
     if key not in memo:
-        memo[key] = Reference(var, is_sampled)
+        memo[key] = Reference(var, is_sampled, key[-1])
     return memo[key]
 
 
@@ -68,28 +75,38 @@ def _disagreement(
     problem: Problem, term: Term, values: Evaluator, x: Array
 ) -> tuple[float, float] | None:
     """Our value and PyMC's, for an element on which they differ by more than PyMC's rounding."""
+    with suppress(np.linalg.LinAlgError):  # a covariance at its limit
+        for ours, theirs, perturbed in _comparisons(problem, term, values, x):
+            # Where ours is not finite the row has no weight, or is one state of a discrete sum.
+            gap = np.where(np.isfinite(ours), np.abs(ours - theirs), 0)
+            differs = gap > _AGREEMENT * (1 + np.abs(ours))
+            if differs.any():
+                others = np.atleast_2d(perturbed())
+                differs &= gap > 10 * np.where(others == theirs, 0, np.abs(others - theirs)).max(0)
+            if differs.any():
+                return ours[differs][0], theirs[differs][0]
+    return None
+
+
+def _comparisons(problem: Problem, term: Term, values: Evaluator, x: Array) -> Iterator[Comparison]:
+    term = term.total if isinstance(term, Increments) else term
     if term.source is None or not term.count:
-        return None
+        return
+    states = term.trajectories(x) if isinstance(term, RecursionTerm) else {}
+    if states:
+        # No row needs the elements that were not computed, so any number may stand for them.
+        known = {var: np.where(np.isnan(own), 1.0, own) for var, own in states.items()}
+        inputs = problem.parameters.values(x) | dict(problem.binding.inputs) | known
+        values = problem.binding.evaluator(inputs, [*problem.parameters.offsets, *known])
+        yield from compare_steps(states, values, partial(_reference, problem, given=states))
     rows, shape = None, values.shape(term.source) if term.count > _MOST_ELEMENTS else ()
-    if shape and shape[0] > 1 and term.takes_cheaply:
+    if shape and shape[0] > 1 and (term.takes_cheaply or states):
         width = term.count // shape[0]
         rows = np.unique(np.linspace(0, shape[0] - 1, 2 + _MOST_ELEMENTS // width).astype(int))
-    reference = _reference(problem, term.source, rows is not None)
-    # A loop is compiled and run by PyTensor in the first place.
-    if reference.has_loop:
-        return None
+    reference = _reference(problem, term.source, rows is not None, states)
+    # Any other loop is compiled and run by PyTensor in the first place.
+    if reference.has_loop and not states:
+        return
     if rows is not None:
         term = term.take((rows[:, None] * width + np.arange(width)).ravel())
-    ours = term.rows(x)
-    try:
-        theirs = reference.run(values, rows)
-        # Where ours is not finite the row has no weight, or is one state of a discrete sum.
-        gap = np.where(np.isfinite(ours), np.abs(ours - theirs), 0)
-        differs = gap > _AGREEMENT * (1 + np.abs(ours))
-        if differs.any():
-            perturbed = np.array(reference.perturbed(values, rows))
-            rounding = np.where(perturbed == theirs, 0, np.abs(perturbed - theirs)).max(0)
-            differs &= gap > 10 * rounding
-    except np.linalg.LinAlgError:  # a covariance at its limit
-        return None
-    return (ours[differs][0], theirs[differs][0]) if differs.any() else None
+    yield term.rows(x), reference.run(values, rows), partial(reference.perturbed, values, rows)

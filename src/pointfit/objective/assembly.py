@@ -7,16 +7,22 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Variable
 
 from pointfit.errors import ModelError, listing
 from pointfit.model.inputs.binding import Binding
 from pointfit.model.parameters import Parameters
+from pointfit.model.recursions.bodies import carries_data, recursions_behind
+from pointfit.model.structure import Declared
 from pointfit.numerics.types import Array
 from pointfit.objective.joint import Joint, Part
 from pointfit.objective.priors import prior_parts
 from pointfit.objective.request import Request
 from pointfit.objective.row_layout import RowLayout, as_one_table, find_layout, weighted
+from pointfit.terms.base import Term
 from pointfit.terms.factory import TermFactory
+from pointfit.terms.increments import by_step
+from pointfit.terms.recursion import RecursionTerm
 
 _SEPARATE_SAMPLES = (
     "The observed variables are separate samples, but rows on Dask are read as one table. Fit "
@@ -35,6 +41,7 @@ class Assembly:
     flat: tuple[str, ...]
     indivisible: tuple[str, ...]  # likelihood terms that are not sums over independent rows
     layout: RowLayout
+    ordered: tuple[str, ...] = ()  # likelihood terms whose units are the steps of a series
 
     @cached_property
     def first_unit(self) -> Mapping[str, int]:
@@ -47,13 +54,30 @@ def factory_for(binding: Binding, parameters: Parameters) -> TermFactory:
     return TermFactory(values, parameters.offsets, parameters.size, binding.graph.memo)
 
 
+def _has_a_row_each(term: Term, own: Declared, binding: Binding) -> bool:
+    """Whether a recursion gives each observation its density, given the earlier ones."""
+    return isinstance(term, RecursionTerm) and term.count == binding.inputs[own.value].size
+
+
+def _is_ordered(part: Part, density: Variable, factory: TermFactory) -> bool:
+    """Whether a recursion carries data from one unit to the next."""
+    if not any(map(carries_data, recursions_behind(density, factory.values))):
+        return False
+    series = part.term.staged.series() if isinstance(part.term, RecursionTerm) else None
+    if series is None:
+        return True
+    unit_of_series = np.zeros(series.max() + 1, int)
+    unit_of_series[series] = part.unit_index
+    return not np.array_equal(unit_of_series[series], part.unit_index)
+
+
 def _rows_of(
-    name: str, shapes: list[tuple[int, ...]], factory: TermFactory, binding: Binding
+    name: str, pieces: list[tuple[Term, tuple[int, ...]]], factory: TermFactory, binding: Binding
 ) -> tuple[int, list[Array | int], bool]:
     """How many independent rows a likelihood term has, and which one each piece's rows are in."""
-    own = binding.graph.observed.get(name)
+    own, shapes = binding.graph.observed.get(name), [shape for _, shape in pieces]
     shape = factory.values.shape(binding.graph.densities[name])
-    if own is None and len(shapes) == 1:
+    if len(shapes) == 1 and (own is None or _has_a_row_each(pieces[0][0], own, binding)):
         shape = shapes[0]
     entangled = own is not None and own.present and own.rv.owner.op.ndim_supp > 0
     if own is not None and own.present and not entangled:
@@ -78,7 +102,8 @@ def assemble_joint(
     pieces = {
         name: factory.pieces(graph.densities[name]) for name in [*graph.observed, *potentials]
     }
-    layout = {n: _rows_of(n, [s for _, s in own], factory, binding) for n, own in pieces.items()}
+    pieces |= {name: [by_step(*pieces[name][0])] for name in potentials if len(pieces[name]) == 1}
+    layout = {name: _rows_of(name, own, factory, binding) for name, own in pieces.items()}
     tables = find_layout(binding, {name: length for name, (length, _, _) in layout.items()})
     tables = as_one_table(tables, _SEPARATE_SAMPLES) if partitioned else tables
     if partitioned and request.weights is not None:
@@ -103,6 +128,9 @@ def assemble_joint(
         tuple(roles["flat"]),
         tuple(name for name, (_, _, divisible) in layout.items() if not divisible),
         tables,
+        tuple(
+            part.name for part in parts if _is_ordered(part, graph.densities[part.name], factory)
+        ),
     )
 
 
@@ -123,7 +151,7 @@ def _observations(
             weight
             * (0 if own is None else 1 if own.is_discrete else binding.inputs[own.value].size)
         )
-    if own is None or own.present:
+    if own is None or own.present or _has_a_row_each(last.term, own, binding):
         row_weights = last.row_weights(weights)
         return float(last.term.count if row_weights is None else row_weights.sum())
     return float(weight * factory.values.size(binding.graph.densities[name]) / max(length, 1))

@@ -95,12 +95,20 @@ class Term(ABC):
     is_stateless = False  # whether threads may evaluate it at once
     is_tabulated = False  # whether it looks up a table, and so bends only at the knots
     takes_cheaply = False  # whether some of its rows cost less than all
+    is_sequential = (
+        False  # whether its rows follow the steps of a recursion, so the first cost less
+    )
     source: Variable | None = None  # the graph that it was made from, if it has all its elements
     work = 0.0  # rough cost of one Hessian, in floating-point operations
 
     @property
     def precision(self) -> float:
         return EXACT
+
+    @property
+    def is_concave(self) -> bool:
+        """True only if its formula proves that every row is."""
+        return False
 
     @abstractmethod
     def rows(self, x: Array) -> Array:

@@ -60,12 +60,13 @@ class RecursionTerm(Term):
         # Rows are computed in the order of the steps that they read, which can then be forgotten.
         self._order: Array | None = None
         listed = [
-            own.index
+            own.number
             for own in staged.rows.records
             if own.addressing == "listed" and own.ring.stages
         ]
         if listed and (np.diff(last := np.max(listed, 0)) < 0).any():
             self._order = np.argsort(last, kind="stable")
+        self.is_sequential = self._order is None
         rows = staged.rows if self._order is None else staged.rows.take(self._order)
         self._schedule = Schedule(staged.inputs, Ring(1, stages=[rows]))
         stages = [stage for ring in self._schedule.rings for stage in ring.stages]
@@ -115,7 +116,7 @@ class RecursionTerm(Term):
         strong_zeros: bool = False,
     ) -> tuple[float, Array]:
         """The weighted sum of the rows, and that of their tangents by plane and lane."""
-        value, parts = 0.0, []
+        value, summed = 0.0, np.zeros(())
         for rows, values, tangents in self._blocks(point, seeds, strong_zeros):
             own = np.ones(len(values)) if weights is None else weights[rows]
             if weights is not None and not own.all():
@@ -123,10 +124,10 @@ class RecursionTerm(Term):
             value += float((own * values).sum())
             if seeds:
                 chunks, _, planes, _ = tangents.shape
-                parts = [sum(parts, own @ tangents.reshape(chunks, len(own), planes * LANES))]
+                summed = summed + own @ tangents.reshape(chunks, len(own), planes * LANES)
         if not seeds:
             return value, np.empty(0)
-        total = parts[0].reshape(chunks, planes, LANES).swapaxes(0, 1).reshape(planes, -1)
+        total = summed.reshape(chunks, planes, LANES).swapaxes(0, 1).reshape(planes, -1)
         total = total[:, : seeds[0].shape[1]]
         if strong_zeros or np.isfinite(total).all() or not np.isfinite(value):
             return value, total
@@ -221,6 +222,10 @@ class RecursionTerm(Term):
             return super().take(rows)
         staged = replace(self.staged, rows=self.staged.rows.take(chosen), running=None)
         return RecursionTerm(staged, self.inner, self.size)
+
+    def earliest(self, count: int) -> Array:
+        """The rows that read the earliest steps."""
+        return np.arange(count) if self._order is None else np.sort(self._order[:count])
 
     def check_derivatives(self, x: Array) -> bool:
         return sum(term.check_derivatives(x) for term in self.inner) > 0

@@ -10,14 +10,14 @@ inner loop, so the length of the code does not depend on how many parameters the
 
 import ctypes
 from collections.abc import Callable
-from functools import cache, lru_cache
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple
-
-import llvmlite.binding as llvm
 
 from pointfit.algebra.calculus import tangents
 from pointfit.algebra.expression import Expr, node, ordered, state
 from pointfit.algebra.native.instructions import LANES, NUMBER, TRUTH, VECTOR, Symbol, Writer
+from pointfit.numerics.native import machine_code
 
 PLANES = (0, 1, 3)  # by order
 # Adding and subtracting this turns a tangent that has decayed into zero. A subnormal number would
@@ -42,7 +42,8 @@ class Body(NamedTuple):
     columns: tuple[tuple[Expr, bool], ...]  # each with whether it differs between steps
 
 
-class Loop(NamedTuple):
+@dataclass(frozen=True)
+class Loop:
     """`run(first step, end, chunks, cells, values, tangents, table)`; the last three by address."""
 
     run: Callable[..., None]
@@ -165,24 +166,9 @@ class _LoopWriter(Writer):
                 self.lines.append(f"store {value}, ptr {place}, align 8")
 
 
-@cache
-def _target() -> llvm.Target:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(llvm.get_process_triple())
-
-
 @lru_cache(maxsize=256)
 def compile_loop(body: Body, order: int, strong_zeros: bool, is_hot: bool) -> Loop:
     """Code that is not hot is compiled several times faster, and runs several times slower."""
-    module = llvm.parse_assembly(_LoopWriter(body, order, strong_zeros).function())
-    machine = _target().create_target_machine(
-        cpu=llvm.get_host_cpu_name(),
-        features=llvm.get_host_cpu_features().flatten(),
-        opt=int(is_hot),
-        jit=True,
-    )
-    engine = llvm.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
+    engine = machine_code(_LoopWriter(body, order, strong_zeros).function(), int(is_hot))
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4, *[ctypes.c_void_p] * 3)
     return Loop(signature(engine.get_function_address("loop")), engine)

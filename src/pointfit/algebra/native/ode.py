@@ -21,6 +21,7 @@ from pointfit.numerics.types import Array
 RELATIVE_ERROR = 1e-11  # of a step of the solver, in the state
 _SENSITIVITY_ERROR = 1e-8  # and in its derivatives
 _NEGLIGIBLE = 1e-7  # share of the initial state's size below which an error counts as absolute
+_FIRST_STEP = 1e-6  # share of the shortest time scale
 _MOST_STEPS = 10_000  # between two times; PyMC allows 500
 
 
@@ -109,6 +110,9 @@ class _Solver:
         is_state = np.arange(len(start)) < self.size
         relative = np.where(is_state, RELATIVE_ERROR, _SENSITIVITY_ERROR)
         floor = np.where(is_state, _NEGLIGIBLE, 1) * (np.abs(start[is_state]).max() or 1)
+        times = self.stage.times[first : end + 1]
+        # LSODA starts as if the system were not stiff, and its own first step may be unstable.
+        span, rate = times[-1] - times[0], np.abs(jacobian(start, times[0])).max()
         try:
             with (
                 np.errstate(all="ignore"),
@@ -117,12 +121,13 @@ class _Solver:
                 return odeint(
                     derivative,
                     start,
-                    self.stage.times[first : end + 1],
+                    times,
                     Dfun=jacobian,
                     ml=self.size - 1,
                     mu=self.size - 1,
                     rtol=relative,
                     atol=relative * floor,
+                    h0=_FIRST_STEP * span / (1 + abs(span) * np.nan_to_num(rate, posinf=0)),
                     mxstep=_MOST_STEPS,
                 )[1:]
         except (ODEintWarning, _UndefinedError):

@@ -76,7 +76,7 @@ class Plan:
     def _table(self, ring: Ring, number: int) -> Array:
         stage, start = ring.stages[number], sum(own.count for own in ring.stages[:number])
         entries = []
-        for own, index in [*((r.ring, r.index) for r in stage.records), (ring, start)]:
+        for own, index in [*((r.ring, r.number) for r in stage.records), (ring, start)]:
             place = index.ctypes.data if isinstance(index, np.ndarray) else index
             entries += [self.first_cell.get(own, 0), self.length.get(own, 1) - 1, own.width, place]
         return np.array([*entries, *(column.ctypes.data for column in stage.columns)], np.int64)

@@ -40,20 +40,20 @@ class Records(NamedTuple):
 
     ring: Ring
     addressing: Addressing
-    index: int | Array
+    number: int | Array  # the record, the shift from the step to it, or one for each step
 
     def span(self, first: int, end: int) -> tuple[int, int]:
         """The lowest and the highest that these steps read."""
-        if isinstance(self.index, np.ndarray):
-            return int(self.index[first:end].min()), int(self.index[first:end].max())
+        if isinstance(self.number, np.ndarray):
+            return int(self.number[first:end].min()), int(self.number[first:end].max())
         if self.addressing == "fixed":
-            return self.index, self.index
-        return self.index + first, self.index + end - 1
+            return self.number, self.number
+        return self.number + first, self.number + end - 1
 
     def at(self, steps: Array) -> Array:
-        if isinstance(self.index, np.ndarray):
-            return self.index[steps]
-        return self.index + steps * (self.addressing == "shifted")
+        if isinstance(self.number, np.ndarray):
+            return self.number[steps]
+        return self.number + steps * (self.addressing == "shifted")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class Stage:
     def take(self, steps: Array) -> "Stage":
         """Only these steps. They must not read one another."""
         records = tuple(
-            own if own.addressing == "fixed" else Records(own.ring, "listed", own.at(steps))
+            own if own.addressing == "fixed" else _records(Read(own.ring, own.at(steps), 0))
             for own in self.records
         )
         body = self.body._replace(records=tuple(own.addressing for own in records))
@@ -113,7 +113,7 @@ def make_stage(
         tuple(own.addressing for own in records),
         tuple((leaf, array.ndim > 0) for leaf, array in zip(leaves, arrays, strict=True)),
     )
-    return Stage(body, tuple(records), arrays, count)
+    return Stage(body, tuple(records), arrays, int(count))
 
 
 def invariants(roots: Sequence[Expr], is_fixed: Callable[[Expr], bool]) -> list[Expr]:

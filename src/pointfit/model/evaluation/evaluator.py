@@ -13,12 +13,14 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import BetaInc, GammaInc, GammaIncC, Log1mexp, Second
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import constant
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pointfit.model.evaluation.operations import inlined, passes_through, runner, widen
+from pointfit.model.evaluation.steps import Step, depths, has_plain_steps, step_of
 
 _DATA, _PARAMETERS, _TAIL = 1, 2, 4
 _TAIL_OPS = (Log1mexp, GammaInc, GammaIncC, BetaInc)
@@ -94,6 +96,13 @@ class Evaluator:
     def declare(self, var: Variable, value: Any) -> None:
         """Add a placeholder that counts as a parameter, such as the state inside a loop."""
         self._values[var], self._origins[var] = value, _PARAMETERS
+
+    def declare_step(self, step: Step) -> None:
+        """Declare the placeholders of a scan's step, with values that have the right shapes."""
+        for var, (array, _) in step.reads.items():
+            self.declare(var, np.zeros(self.shape(array)[1:], var.type.dtype))
+        for var, first in step.carried.items():
+            self.declare(var, self.value(first))
 
     def varies(self, var: Variable) -> bool:
         """Whether the value depends on a parameter."""
@@ -224,10 +233,22 @@ class Evaluator:
             return tuple(1 if axis == "x" else self.shape(first)[axis] for axis in op.new_order)
         if isinstance(op, CAReduce):
             return tuple(n for axis, n in enumerate(self.shape(first)) if axis not in op.axis)
+        if type(op) is Scan and has_plain_steps(node) and var.index < len(depths(node)):
+            return self._scan_shape(var)
         lengths = _symbolic_shape(var)
         if lengths is None:
             return np.shape(self.value(var))
         return tuple(int(self.value(n) if isinstance(n, Variable) else n) for n in lengths)
+
+    def _scan_shape(self, var: Variable) -> tuple[int, ...]:
+        """PyTensor's own rule often asks the output itself, which would run the loop."""
+        node = var.owner
+        if var.index < len(node.op.info.tap_array):
+            return self.shape(node.inputs[1 + node.op.info.n_seqs + var.index])
+        step = step_of(node)
+        if not self._values.keys() >= step.reads.keys() | step.carried.keys():
+            self.declare_step(step)
+        return int(self.value(node.inputs[0])), *self.shape(step.results[var.index])
 
     def _broadcast(self, inputs: list[Variable]) -> tuple[int, ...]:
         shapes = {self.shape(var) for var in inputs}

@@ -4,8 +4,8 @@ That graph has no stabilising rewrites, so it may lose every digit in a tail. It
 measured as in stochastic arithmetic: by running it again with each result perturbed.
 """
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable, Container, Sequence
+from functools import cache, partial, reduce
 from importlib import import_module
 from typing import NamedTuple
 
@@ -82,10 +82,19 @@ def _rows_of_inputs(var: Variable) -> list[bool] | None:
     return None
 
 
-class Reference:
-    """The elements of `var`; if `is_sampled`, only those in some rows of its first axis."""
+def _is_input(var: Variable, values: Evaluator) -> bool:
+    """Whether it is a real number that depends on the parameters, and so has been rounded."""
+    return values.varies(var) and dtype_of(var).startswith("float")
 
-    def __init__(self, var: Variable, is_sampled: bool) -> None:
+
+class Reference:
+    """The elements of `var`; if `is_sampled`, only those in some rows of its first axis.
+
+    The variables in `given` are read from the evaluator, as the data are.
+    """
+
+    def __init__(self, var: Variable, is_sampled: bool, given: Container[Variable] = ()) -> None:
+        self._given = given
         self._steps: list[_Step] = []
         self.has_loop = False
         places: dict[Key, int] = {}
@@ -107,7 +116,7 @@ class Reference:
         self, var: Variable, is_sampled: bool
     ) -> tuple[list[Key], Callable[..., Array] | None]:
         node = var.owner
-        if node is None or isinstance(node.op, Shape | Shape_i):
+        if node is None or var in self._given or isinstance(node.op, Shape | Shape_i):
             return ([(var, False)] if is_sampled else []), None
         self.has_loop |= isinstance(getattr(node.op, "core_op", node.op), Scan)
         if is_sampled and (isinstance(node.op, Alloc) or scalar_name(var) == "Second"):
@@ -124,8 +133,8 @@ class Reference:
             return inputs[:1], lambda value: value
         if isinstance(node.op, Elemwise):
             return inputs, _elementwise(var)
-        run = None if self.has_loop else runner(node)
-        return inputs, lambda *values: run(*values)[var.index]  # type: ignore[misc]
+        run = cache(partial(runner, node))  # linking a loop is slow, and it may never be run
+        return inputs, lambda *values: run()(*values)[var.index]
 
     @np.errstate(all="ignore")
     def run(self, values: Evaluator, rows: Array | None, seed: int = 0) -> Array:
@@ -138,7 +147,7 @@ class Reference:
             else:
                 value = widen(results[inputs[0]][rows]) if inputs else values.value(var)
                 value = value if inputs or np.ndim(value) > 1 else widen(value)
-            if rng and (is_rounded or (var.owner is None and values.varies(var))):
+            if rng and (is_rounded or (function is None and not inputs and _is_input(var, values))):
                 noise = np.sign(seed) * _PERTURBATION * rng.uniform(-1, 1, np.shape(value))
                 value = np.minimum(value, _OVERFLOW) * (1 + noise) + _UNDERFLOW * (value == 0)
             results.append(value)

@@ -6,15 +6,19 @@ from functools import partial
 
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import walk
+from pytensor.scan.op import Scan
 
 from pointfit.algebra.build import add
 from pointfit.algebra.expression import ZERO, Expr, ordered
 from pointfit.algebra.native.ode import Integration
 from pointfit.algebra.native.stages import Read, Ring, Stage
+from pointfit.model.evaluation.evaluator import value_inputs
 from pointfit.model.evaluation.scalars import UnsupportedError
+from pointfit.model.evaluation.steps import Step, depths, has_plain_steps, step_of
 from pointfit.model.lowering.elements import SHORT
 from pointfit.model.lowering.rows import Each, Index
-from pointfit.model.recursions.bodies import depths, initial_values, step_of, system_of
+from pointfit.model.recursions.bodies import initial_values, system_of
 from pointfit.model.recursions.reader import LoopReader
 from pointfit.numerics.types import Array
 
@@ -33,6 +37,7 @@ class Loop(ABC):
     """Its ring has `depth` initial records for each of its `series`, and then one for each step."""
 
     depth = series = 1
+    is_coupled = False  # whether a series reads another
 
     def __init__(self, node: Apply) -> None:
         self.node, self.ring = node, Ring(0)
@@ -55,24 +60,30 @@ class Loop(ABC):
         """The node's outputs, with NaN for what was not computed."""
 
 
+def _plain_step(node: Apply, copy: int = 0) -> Step:
+    if not has_plain_steps(node):
+        raise UnsupportedError("a scan that stops by itself, or the gradient of a scan")
+    step = step_of(node, copy)
+    if step.carried and not step.carried.keys().isdisjoint(walk(step.results, value_inputs)):
+        raise UnsupportedError("a scan that reads a state which it does not trace")
+    return step
+
+
 class ScanLoop(Loop):
     def __init__(self, node: Apply, rows: LoopReader, may_batch: bool) -> None:
         super().__init__(node)
-        values, self.step, self.depths = rows.values, step_of(node), depths(node)
+        values, self.step, self.depths = rows.values, _plain_step(node), depths(node)
         if values.varies(node.inputs[0]):
             raise UnsupportedError("a number of steps that depends on a parameter")
-        self.length, self.depth = int(values.value(node.inputs[0])), max(self.depths)
-        for var, (array, _) in self.step.reads.items():
-            is_state = array.owner is node
-            source = initial_values(node, array.index) if is_state else array
-            values.declare(var, np.zeros(values.shape(source)[1:], var.type.dtype))
+        self.length, self.depth = int(values.value(node.inputs[0])), int(max(self.depths))
+        values.declare_step(self.step)
         self.shapes = [values.shape(result) for result in self.step.results]
         if self.length < 1:
             raise UnsupportedError("a scan with no steps")
         longest = max((n for shape in self.shapes for n in shape), default=1)
         is_axis = all(shape.count(longest) < 2 for shape in self.shapes)
         is_batch = is_axis and longest > (_FEW_SERIES if may_batch else SHORT)
-        self.series = longest if is_batch else 1
+        self.series = int(longest) if is_batch else 1
         self.axes = [s.index(longest) if is_batch and longest in s else None for s in self.shapes]
         self.slots: dict[Element, int] = {}
         self.first, self.rows = (rows.other(n * self.series) for n in (self.depth, self.length))
@@ -97,7 +108,8 @@ class ScanLoop(Loop):
                 return rows.select(index, other + 1, length, lambda chosen: rows.at(var, chosen))
         own = self.own if rows is self.rows else 0
         series = own if axis is None else element.pop(axis)
-        if rows is self.rows and series != own and self.series <= SHORT:
+        self.is_coupled |= rows is self.rows and series != own
+        if self.is_coupled and self.series <= SHORT:
             raise CoupledSeriesError(self.node)
         slot = self.slots.setdefault((output, tuple(element)), len(self.slots))  # type: ignore[arg-type]
         if slot >= _LARGEST_STATE:
@@ -130,9 +142,8 @@ class ScanLoop(Loop):
         self.ring.stages.append(stage(self.steps, self.rows.count))
 
     def outputs(self, records: Array) -> dict[Variable, Array]:
-        whole = np.full(((self.depth + self.length) * self.series, self.ring.width), np.nan)
-        whole[: len(records)] = records
-        whole = whole.reshape(-1, self.series, self.ring.width)
+        whole = np.full((self.depth + self.length, self.series, self.ring.width), np.nan)
+        whole.flat[: records.size] = records
         found = [
             np.full((depth + self.length, *shape), np.nan)
             for depth, shape in zip(self.depths, self.shapes, strict=True)
@@ -142,7 +153,7 @@ class ScanLoop(Loop):
             target = (
                 found[output][:, None] if axis is None else np.moveaxis(found[output], axis + 1, 1)
             )
-            target[:, :, *index] = own[:, : target.shape[1]]
+            np.moveaxis(target, (0, 1), (-2, -1))[index] = own[:, : target.shape[1]]
         return dict(zip(self.node.outputs, found, strict=False))
 
 
@@ -158,8 +169,10 @@ class OdeLoop(Loop):
             raise UnsupportedError("a large system of equations")
         self.scratch = Ring(size + 1, 1)
         cells = [once.cell(Read(self.scratch, 0, slot)) for slot in range(size + 1)]
-        once.stand_in(system.state, (size,), lambda index: cells[index[0]])  # type: ignore[index]
-        once.stand_in(system.time, (), lambda _: cells[size])
+        rows.values.declare(system.state, np.zeros(size))
+        rows.values.declare(system.time, np.zeros(()))
+        once.placeholders[system.state] = lambda index: cells[once.array(index[0])]
+        once.placeholders[system.time] = lambda _: cells[size]
         self.initial = [add(ZERO, once.at(node.inputs[0], (k,))) for k in range(size)]
         self.steps = [add(ZERO, once.at(system.slopes, (k,))) for k in range(size)]
         tests = (expr.args[0] for expr in ordered(self.steps) if expr.op == "where")
@@ -198,9 +211,10 @@ def _unrolled(rows: LoopReader, var: Variable, index: Index) -> Expr:
         return rows.at(initial_values(node, var.index), index)
     for earlier in range(time):  # in order, so that the recursion stays shallow
         rows.at(var, (index[0] - time + earlier, *index[1:]))
-    step = step_of(node, time)
+    step = _plain_step(node, time)
+    values.declare_step(step)
     for own, (array, offset) in step.reads.items():
-        rows.stand_in(own, values.shape(array)[1:], partial(_at, rows, array, time + offset))
+        rows.placeholders[own] = partial(_at, rows, array, time + offset)
     return rows.at(step.results[var.index], index[1:])
 
 
@@ -212,7 +226,7 @@ class Loops:
         self.known: dict[Apply, Loop] = {}
 
     def __call__(self, rows: LoopReader, var: Variable, index: Index) -> Expr:
-        node, is_scan = var.owner, hasattr(var.owner.op, "info")
+        node, is_scan = var.owner, isinstance(var.owner.op, Scan)
         if node not in self.known:
             if rows.is_in_step(var):
                 if not is_scan:

@@ -47,9 +47,8 @@ def _looked_up(rows: ElementReader, var: Variable, index: Index) -> Expr:
             ]
             if any(rows.values.varies(own) for own in bounds if own is not None):
                 raise UnsupportedError("a slice that differs between steps")
-            start, _, stride = slice(*(own and rows.values.value(own) for own in bounds)).indices(
-                length
-            )
+            ends = (None if own is None else rows.values.value(own) for own in bounds)
+            start, _, stride = slice(*ends).indices(length)
             places, index = start + stride * rows.array(index[0]), index[1:]
         else:
             ndim = getattr(settings[entry].type, "ndim", 0)
@@ -95,10 +94,6 @@ class LoopReader(ElementReader):
         reader.count, reader._done, reader._leaves, reader.placeholders = count, {}, {}, {}
         reader._seen = {}
         return reader
-
-    def stand_in(self, var: Variable, shape: tuple[int, ...], at: Callable[[Index], Expr]) -> None:
-        self.values.declare(var, np.zeros(shape, var.type.dtype))
-        self.placeholders[var] = at
 
     def cell(self, read: Read) -> Expr:
         """A leaf for what another stage has written."""

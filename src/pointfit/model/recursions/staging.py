@@ -30,9 +30,15 @@ class Staged:
     coordinates: Array
     inner: list[Inner]
     loops: list[Loop]
-    running: (
-        Stage | None
-    )  # if the only row is a running total: its value before and after each step
+    running: Stage | None  # if the only row is a running total: its value after each step
+
+    def series(self) -> Array | None:
+        """The one independent series that each row reads, if there is a batch of them."""
+        loop, steps = self.loops[0] if self.loops else None, np.arange(self.rows.count)
+        if loop is None or loop.is_coupled or len(self.loops) > 1 or self.inner:
+            return None
+        read = [own.at(steps) % loop.series for own in self.rows.records if own.ring is loop.ring]
+        return read[0] if read and all(np.array_equal(own, read[0]) for own in read) else None
 
 
 def lower_recursions(
@@ -94,6 +100,8 @@ def _running_total(
     previous = {leaf: read.slot for leaf, read in own.items() if np.ndim(read.record)}
     if not (last and is_running_total(formula, last, loop.steps, previous)):
         return None
-    records = (Records(loop.ring, "shifted", loop.depth - 1),)
+    # Initial values that depend on the parameters are a step too, as the first emission is.
+    before = int(any(loop.initial[slot].unknowns for slot in last.values()))
+    records = (Records(loop.ring, "shifted", loop.depth - before),)
     body = rows.body._replace(records=("shifted",))
-    return replace(rows, body=body, records=records, count=loop.length + 1)
+    return replace(rows, body=body, records=records, count=loop.length + before)
