@@ -15,8 +15,10 @@ from collections.abc import Iterator
 import numpy as np
 
 import pointfit.tolerances as tol
+from pointfit.diagnose.faded_coordinates import judge_faded
 from pointfit.diagnose.separation import unforced
 from pointfit.diagnose.weak_profile import BetterPoint, Side, WeakProfile
+from pointfit.numerics.quadratic import SparseQuadraticModel
 from pointfit.numerics.types import Array
 from pointfit.optimize.geometry import Geometry
 from pointfit.optimize.trace import log
@@ -44,11 +46,16 @@ def classify(profile: WeakProfile) -> Geometry | None:
     closed: dict[int, Array] = {}  # the direction of each that falls on both sides, by its place
     steep: list[int] = []  # those that do so at once
     untraced, reach = np.zeros(len(profile.x)), np.inf
-    for place, j in enumerate(weak):
-        direction, is_brief = (
-            profile.direction(np.eye(1, len(weak), place)[0]),
-            place >= _MOST_TRACED,
-        )
+    is_open = np.ones(len(weak), bool)
+    if len(weak) > _MOST_TRACED or isinstance(profile.ascent.quadratic, SparseQuadraticModel):
+        signs, is_idle = judge_faded(profile)
+        is_open, idle = (signs == 0) & ~is_idle, weak[is_idle]
+        log.debug("%d go to a limit by themselves, and %d are idle", np.sum(signs != 0), len(idle))
+        found.ridges += [np.empty(0)] * len(idle)
+        untraced[idle] = rng.uniform(0.5, 1, len(idle)) * profile.unit[idle]
+    for turn, place in enumerate(np.flatnonzero(is_open).tolist()):
+        j, is_brief = weak[place], turn >= _MOST_TRACED
+        direction = profile.direction(np.eye(1, len(weak), place)[0])
         up, down = profile.sides(j, direction, is_brief)
         log.debug("coordinate %d: upwards %s, downwards %s", j, *map(_in_words, (up, down)))
         reach = min(reach, up.reach, down.reach) if profile.is_log[j] else reach

@@ -84,8 +84,8 @@ class WeakProfile:
         self.is_log, self.travel = restricted.is_log_coordinate, self.x - initial
         size = np.where(ordinary > 0, np.abs(ordinary) ** -0.5, np.maximum(np.abs(self.x), 1))
         self.unit = np.where(self.is_log, 1.0, np.maximum(np.abs(self.travel), size))
-        self._hessian = restricted(self.x[restricted.free], 2).hessian
-        is_finite = self._hessian is not None and np.isfinite(self._hessian.sum())
+        self.hessian = restricted(self.x[restricted.free], 2).hessian
+        is_finite = self.hessian is not None and np.isfinite(self.hessian.sum())
         self.is_sound = bool(is_finite and self.level < tol.TOO_ROUGH_TO_WALK)
         self._regular_at = np.searchsorted(restricted.free, regular.free)
 
@@ -94,12 +94,12 @@ class WeakProfile:
         assert self.ascent.quadratic is not None
         step, others = np.zeros(len(self.restricted.free)), self._regular_at
         step[np.searchsorted(self.restricted.free, self.weak)] = moves
-        step[others] = self.ascent.quadratic.solve((self._hessian @ step)[others])
+        step[others] = self.ascent.quadratic.solve((self.hessian @ step)[others])
         return self.restricted.push_forward(self.x, step)
 
     def drift(self, step: Array) -> Array:
         """How far a step moves each regular coordinate, in its conditional standard error."""
-        curvatures = np.abs(self._hessian.diagonal()[self._regular_at])
+        curvatures = np.abs(self.hessian.diagonal()[self._regular_at])
         return np.abs(step[self.regular.free]) * np.sqrt(curvatures)
 
     def with_initial_values(self) -> Array | None:

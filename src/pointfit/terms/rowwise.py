@@ -66,6 +66,7 @@ class RowTerm(Term):
         pieces = -(-count // length)
         length = -(-count // (pieces + pieces % 2 if pieces > 1 else 1)) if count else 1
         self.blocks = [slice(at, min(at + length, count)) for at in range(0, count, length)]
+        self._sparse_blocks: dict[tuple[int, int | None, int | None], Matrix] = {}
         self._fixed_hessian: tuple[Any, Matrix] | None = None
 
     @cached_property
@@ -92,7 +93,14 @@ class RowTerm(Term):
         return [column[rows] if column.ndim else column for column in self.columns]
 
     def matrices(self, rows: slice = _ALL) -> list[Matrix]:
-        return [design.block(rows) for design in self.designs]
+        return [self._block(number, rows) for number in range(len(self.designs))]
+
+    def _block(self, number: int, rows: slice) -> Matrix:
+        """A slice of a sparse matrix is a copy, so it is kept."""
+        design, key = self.designs[number], (number, rows.start, rows.stop)
+        if design.is_sparse and key not in self._sparse_blocks:
+            self._sparse_blocks[key] = design.block(rows)
+        return self._sparse_blocks[key] if design.is_sparse else design.block(rows)
 
     def predictors(self, x: Array, matrices: list[Matrix]) -> list[Any]:
         found: list[Any] = [None] * self.width
