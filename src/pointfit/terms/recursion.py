@@ -70,6 +70,7 @@ class RecursionTerm(Term):
         rows = staged.rows if self._order is None else staged.rows.take(self._order)
         self._schedule = Schedule(staged.inputs, Ring(1, stages=[rows]))
         stages = [stage for ring in self._schedule.rings for stage in ring.stages]
+        self.columns = [column for stage in stages for column in stage.columns if column.ndim]
         self._solves = sum(isinstance(stage, Integration) for stage in stages)
         self._outputs = [expr for stage in stages for expr in stage.body.outputs]
         self.is_stateless = not self._solves and all(own.is_stateless for own in inner)
