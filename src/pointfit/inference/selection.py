@@ -17,6 +17,7 @@ from scipy import special
 
 import pointfit.tolerances as tol
 from pointfit.diagnose.information import covariance_root
+from pointfit.diagnose.sandwich import bread, meat
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError
 from pointfit.fit import Seed, generator
@@ -28,7 +29,6 @@ from pointfit.inference.draws import (
     posterior_problem,
 )
 from pointfit.inference.nesting import require_comparable
-from pointfit.inference.sandwich import bread, meat
 from pointfit.maximisation import refit
 from pointfit.numerics.types import Array
 from pointfit.optimize.progress import progress

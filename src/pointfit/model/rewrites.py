@@ -7,7 +7,9 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.basic import Alloc
+from pytensor.tensor.basic import Alloc, alloc
+from pytensor.scalar import Second
+from pytensor.tensor.type import TensorType
 from pytensor.tensor.extra_ops import broadcast_to
 from pytensor.xtensor.type import XTensorType
 
@@ -44,6 +46,14 @@ def remade(
 def all_rows(old: Variable, new: Variable) -> Variable:
     """A `swap` that puts all the data in place of a minibatch."""
     return old.owner.inputs[old.index] if isinstance(old.owner.op, MinibatchOp) else new
+
+
+def filled_to_declared_shape(old: Variable, new: Variable) -> Variable:
+    """A `swap` that spares drawing a whole series only to learn its length."""
+    is_fill = isinstance(getattr(new.owner.op, "scalar_op", None), Second)
+    if not is_fill or None in new.type.shape or not isinstance(new.type, TensorType):
+        return new
+    return alloc(new.owner.inputs[1], *new.type.shape)
 
 
 def stand_ins(graphs: Sequence[Variable]) -> dict[Variable, Variable]:

@@ -33,7 +33,7 @@ from pointfit.model.building import building
 from pointfit.model.evaluation.evaluator import through
 from pointfit.model.minibatch import over_all_batches, total_size_factor
 from pointfit.model.omissions import omitted
-from pointfit.model.rewrites import all_rows, any_length, plain, remade, stand_ins, stretched
+from pointfit.model.rewrites import all_rows, any_length, filled_to_declared_shape, plain, remade, stand_ins, stretched
 
 
 class _SmoothSimplex(SimplexTransform):
@@ -250,7 +250,8 @@ class ModelGraph:
             # PyMC works on clones of the containers, which `data=` would not reach.
             own = {id(v.container): v for v in self.roots if isinstance(v, SharedVariable)}
             clones = (v for v in ancestors(graphs) if isinstance(v, SharedVariable))
-            graphs = remade(graphs, roots={v: own.get(id(v.container), v) for v in clones})
+            roots = {v: own.get(id(v.container), v) for v in clones}
+            graphs = remade(graphs, filled_to_declared_shape, roots)
             return dict(zip(self.unknowns, plain(graphs), strict=True))
 
     def unknowns_behind(self, graphs: Sequence[Variable]) -> list[str]:

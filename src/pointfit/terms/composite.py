@@ -40,7 +40,7 @@ class Composite(Term):
 
     takes_cheaply = True
 
-    def __init__(self, outer: RowTerm, inner: Sequence[Term]) -> None:
+    def __init__(self, outer: Term, inner: Sequence[Term]) -> None:
         self.outer, self.inner = outer, inner
         self.count, self.size = outer.count, inner[0].size
         direct = outer.depends[outer.depends < self.size]
@@ -58,7 +58,7 @@ class Composite(Term):
 
     def _tangent(self, x: Array) -> Matrix:
         parts = [term.jacobian(x) for term in self.inner]
-        if self.size <= ALWAYS_DENSE:
+        if self.size <= ALWAYS_DENSE or any(part.size > self.size**2 / 8 for part in parts):
             return np.vstack([np.eye(self.size), *map(dense, parts)])
         return sparse.vstack([sparse.eye_array(self.size), *map(sparse.csr_array, parts)], "csr")
 
@@ -98,6 +98,7 @@ class Composite(Term):
         return Composite(self.outer.take(rows), self.inner)
 
     def with_formula(self, formula: Expr) -> "Composite":
+        assert isinstance(self.outer, RowTerm)
         return Composite(self.outer.with_formula(formula), self.inner)
 
     def check_derivatives(self, x: Array) -> bool:

@@ -11,7 +11,7 @@ from pytensor.graph.traversal import ancestors
 from pointfit.algebra.expression import ZERO
 from pointfit.model.evaluation.evaluator import Evaluator
 from pointfit.model.evaluation.programs import Programs
-from pointfit.model.lowering.splitting import split_sum
+from pointfit.model.lowering.splitting import split_sum, unsplit
 from pointfit.numerics.types import Array
 from pointfit.terms.base import Term
 from pointfit.terms.coloured import coloured_term
@@ -19,11 +19,14 @@ from pointfit.terms.gaussian import gaussian_term
 from pointfit.terms.general import GeneralTerm
 from pointfit.terms.lowered import rowwise_term
 from pointfit.terms.matrices import gram_term
+from pointfit.terms.mixture_route import mixture_term
+from pointfit.terms.products import product_term
+from pointfit.terms.softmax import softmax_term
 from pointfit.terms.route import Route
 from pointfit.terms.rowwise import RowTerm
 
 # Tried in order; the general route takes whatever none of them does. Register a new kind here.
-ROUTES: list[Route] = [gaussian_term, gram_term, coloured_term, rowwise_term]
+ROUTES: list[Route] = [softmax_term, mixture_term, product_term, gaussian_term, gram_term, coloured_term, rowwise_term]
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,16 @@ class TermFactory:
 
     def pieces(self, var: Variable) -> list[tuple[Term, tuple[int, ...]]]:
         """Terms whose rows add up to a log density, each with its shape."""
-        whole = self.structured(var) if var.type.ndim else None
+        has_rows = var.type.ndim and not all(var.type.broadcastable)
+        whole = self.structured(var) if has_rows else None
         if whole is None:
-            if ("split", var) not in self.memo:
-                self.memo["split", var] = split_sum(var, self.values)
-            parts = self.memo["split", var]
+            # What is split depends on the sizes of the matrices, which the data may set.
+            kept = unsplit(var, self.values)
+            if ("split", var, kept) not in self.memo:
+                self.memo["split", var, kept] = split_sum(var, self.values, kept)
+            parts = self.memo["split", var, kept]
             terms = [term for part in parts if (term := self.structured(part))]
             if len(terms) == len(parts):
                 return list(zip(terms, map(self.values.shape, parts), strict=True))
+            whole = self.structured(var) if var.type.ndim and not has_rows else None
         return [(whole or self.general(var), self.values.shape(var))]

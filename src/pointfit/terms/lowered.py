@@ -5,14 +5,17 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from pytensor.graph.basic import Variable
+from pytensor.tensor.math import Sum
+from scipy import sparse
 
 from pointfit.algebra.build import add
 from pointfit.algebra.expression import ONE, TRUE, ZERO, Expr
-from pointfit.algebra.kernel import compile_program
+from pointfit.algebra.kernel import compile_program, kernel_for
 from pointfit.algebra.predictors import cut
 from pointfit.model.evaluation.scalars import UnsupportedError
+from pointfit.model.lowering.elements import SHORT
 from pointfit.model.lowering.matrices import coloured, gram_factor
-from pointfit.model.lowering.rows import Index, Inner, Product
+from pointfit.model.lowering.rows import Index, Inner, Product, Source
 from pointfit.model.lowering.rules import Lowering
 from pointfit.numerics.types import Array
 from pointfit.terms.base import Term
@@ -24,6 +27,7 @@ from pointfit.terms.rowwise import RowTerm
 
 _MOST_WORK = 30_000  # operations in a row's Hessian; beyond it, matrix routines are faster
 _CHECKED_ROWS = 200
+_THIN = 0.1  # share of nonzero entries
 
 
 
@@ -45,7 +49,23 @@ class _Lowering(Lowering):
             return TRUE
         if gram_factor(var, self.values) is not None or coloured(var, self.values):
             return self._parameter(self.append(Inner(var)), var, index)
+        if self.count == 1 and (summands := self._linear_summands(var)) is not None:
+            shape = self.values.shape(summands)
+            every = np.unravel_index(np.arange(self.values.size(summands)), shape)
+            return self.source(self.append(Inner(summands, every), "all"))
         return super()._lower(var, index)
+
+    def _linear_summands(self, var: Variable) -> Variable | None:
+        """Those of a long total that is linear in the parameters, as in a sum-to-zero penalty."""
+        if not (var.owner and isinstance(var.owner.op, Sum) and self.values.size(var) == 1):
+            return None
+        source = var.owner.inputs[0]
+        if not self.values.varies(source) or self.values.size(source) <= SHORT:
+            return None
+        other, formula = self.apart(source)
+        kernel = kernel_for(formula, len(other.sources))
+        is_linear = not any(kernel.derivative(key).unknowns for key in kernel.keys(1)[1:])
+        return source if is_linear and not other.inner else None
 
     def apart(self, var: Variable) -> tuple[Self, Expr]:
         return (self, TRUE) if var in self.true else super().apart(var)
@@ -82,7 +102,7 @@ def rowwise_term(
     formula, predictors, work = cut(formula, matrices)
     if work > _MOST_WORK:
         return None
-    inner = [own.term for own in given] + [_inner_term(context, own) for own in rows.inner]
+    inner = [own.term for own in given] + [inner_term(context, own) for own in rows.inner]
     size = context.size + sum(term.count for term in inner)
     outer = RowTerm(formula, rows.columns, *_linear_maps(rows, predictors), count, size)
     if not inner:
@@ -98,6 +118,7 @@ def _linear_maps(
     """The predictors that are one parameter each, and the designs of the others."""
     scalars: dict[int, int] = {}
     designs: list[Design] = []
+    sources = list(map(_thinned, rows.sources))
     for number, predictor in enumerate(predictors):
         first = rows.sources[next(iter(predictor))]
         if list(predictor.values()) == [ONE] and isinstance(first, int | np.integer):
@@ -105,11 +126,20 @@ def _linear_maps(
         else:
             columns = compile_program(tuple(predictor.values()))((), rows.columns)
             coefficients = dict(zip(predictor, columns, strict=True))
-            designs += designs_for(number, coefficients, rows.sources, rows.count)
+            designs += designs_for(number, coefficients, sources, rows.count)
     return scalars, designs
 
 
-def _inner_term(context: Context, inner: Inner) -> Term:
+def _thinned(source: Source) -> Source:
+    """A square matrix that is nearly all zeros, such as one of neighbours, is stored sparsely."""
+    matrix = source.matrix if isinstance(source, Product) else None
+    if not (isinstance(matrix, np.ndarray) and len(matrix) == matrix.shape[1] > SHORT):
+        return source
+    is_thin = np.count_nonzero(matrix) < matrix.size * _THIN
+    return Product(sparse.csr_array(matrix, dtype=float), source[1]) if is_thin else source  # type: ignore[index]
+
+
+def inner_term(context: Context, inner: Inner) -> Term:
     """Coefficients that are not linear in the parameters, or a long sum."""
     if inner.summed is None:
         return context.term(inner.var)

@@ -20,6 +20,7 @@ from pointfit.terms.matrices import Covariances, Roots
 from pointfit.terms.route import Context
 
 _CHUNK = 4_000_000  # entries of the residuals' Jacobian that are held at once
+_CALLS = 5e6  # Python's overhead for one Hessian, in floating-point operations
 
 
 class Residuals:
@@ -86,7 +87,8 @@ class QuadraticForms(Term):
         self.count = len(owner) + matrices.count
         self.depends = np.union1d(matrices.positions, self.residuals.term.depends)
         self.work = matrices.entries.work + self.residuals.term.work
-        self.work += 4.0 * (1 + len(matrices.positions)) * matrices.count * matrices.size**3
+        moving = 1.0 + len(matrices.positions)
+        self.work += _CALLS + moving * matrices.count * matrices.size**2 * (4 * matrices.size + moving)
 
     @property
     def precision(self) -> float:

@@ -1,6 +1,7 @@
 """Undoes the sums in a log density, so that a random walk or a summed Potential has rows."""
 
 import pytensor.scalar as ps
+import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, walk
@@ -9,44 +10,66 @@ from pytensor.tensor.math import Sum
 
 from pointfit.model.evaluation.evaluator import Evaluator, through
 from pointfit.model.evaluation.operations import is_product, truncates
+from pointfit.model.lowering.matrices import SMALL_MATRIX, factorisations, possibly_nonzero
 from pointfit.model.lowering.rules import RULES
 
+type Kept = frozenset[Variable]
 
-def split_sum(var: Variable, values: Evaluator) -> list[Variable]:
+
+def unsplit(var: Variable, values: Evaluator) -> Kept:
+    """The sums that the Gaussian route takes whole."""
+    sums = ((own.forms, own.half_logdet) for own in factorisations(var, values))
+    return frozenset(own for pair in sums for own in pair if own is not None)
+
+
+def split_sum(var: Variable, values: Evaluator, kept: Kept = frozenset()) -> list[Variable]:
     """Tensors whose elements add up to those of `var`. A leading axis that survives stays first."""
-    pieces = _pieces(var, values)
-    return pieces if var.ndim else _aligned(pieces, values)
+    if not _is_single(var):
+        return _pieces(var, values, kept)
+    pieces = _aligned(_pieces(var, values, kept), values)
+    return pieces if not var.ndim else [p if p is through(var) else p[None] for p in pieces]
 
 
-def _pieces(var: Variable, values: Evaluator) -> list[Variable]:
+def _is_single(var: Variable) -> bool:
+    return all(var.type.broadcastable)
+
+
+def _pieces(var: Variable, values: Evaluator, kept: Kept) -> list[Variable]:
     if through(var).owner is None:  # which may be a pymc.dims value, and so not a plain tensor
         return [var]
     var = through(var, RULES)  # a logsumexp that is written out would look like a kink
-    node = var.owner
+    if var in kept:
+        return [var]
+    node, is_single = var.owner, _is_single(var)
     op = node.op
     kind = type(getattr(op, "scalar_op", None))
     if isinstance(op, CheckParameterValue):
-        first, *others = _pieces(node.inputs[0], values)
+        first, *others = _pieces(node.inputs[0], values, kept)
         return [op(first, *node.inputs[1:]), *others]
-    if isinstance(op, Sum) and not truncates(node) and (var.ndim == 0 or 0 not in op.axis):
-        return _pieces(node.inputs[0], values) if var.ndim == 0 else [node.inputs[0]]
-    if isinstance(op, DimShuffle) and var.ndim == 0:
+    if isinstance(op, Sum) and not truncates(node) and (is_single or 0 not in op.axis):
+        return _pieces(node.inputs[0], values, kept) if var.ndim == 0 else [node.inputs[0]]
+    if isinstance(op, DimShuffle) and is_single:
         source = _unshuffled(var)
         if source.owner and is_product(source.owner.op):
             return _inner_product(source, values) or [var]
-        return _pieces(node.inputs[0], values)
+        return _pieces(node.inputs[0], values, kept)
     if not isinstance(op, Elemwise) or kind not in (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv):
         return [var]
     if var.dtype == "bool" or any(v.broadcastable != var.broadcastable for v in node.inputs):
         return [var]
-    parts = [_pieces(source, values) for source in node.inputs]
-    deeper = [i for i, part in enumerate(parts) if any(p.ndim > var.ndim for p in part)]
+    parts = [_pieces(source, values, kept) for source in node.inputs]
+    deeper = [
+        i
+        for i, part in enumerate(parts)
+        if any(not _is_single(p) if is_single else p.ndim > var.ndim for p in part)
+    ]
     if not deeper:
         return [var]
     if kind in (ps.Mul, ps.TrueDiv):
-        if var.ndim or len(deeper) > 1 or (kind is ps.TrueDiv and deeper != [0]):
+        if not is_single or len(deeper) > 1 or (kind is ps.TrueDiv and deeper != [0]):
             return [var]
-        before, after = node.inputs[: deeper[0]], node.inputs[deeper[0] + 1 :]
+        factors = [source.squeeze() if source.ndim else source for source in node.inputs]
+        before, after = factors[: deeper[0]], factors[deeper[0] + 1 :]
         return [op(*before, piece, *after) for piece in parts[deeper[0]]]
     if kind is not ps.Add:
         parts[-1] = [-piece for piece in parts[-1]]
@@ -60,9 +83,11 @@ def _unshuffled(var: Variable) -> Variable:
 
 
 def _inner_product(product: Variable, values: Evaluator) -> list[Variable]:
-    """The terms of `a @ b`, unless a matrix has mixed them, as in the quadratic form r @ W @ r."""
+    """The terms of `a @ b`. If a matrix has mixed them, they are those of a @ Q @ b, or none."""
     factors = [_unshuffled(var) for var in product.owner.inputs]
     length = values.shape(product.owner.inputs[0])[-1]
+    if length > SMALL_MATRIX and (terms := _bilinear_terms(*factors, values)):
+        return terms
     for var in ancestors(factors):
         mixes = var.owner and is_product(var.owner.op) and values.varies(var)
         if mixes and values.shape(var.owner.inputs[0])[-1] >= length:
@@ -74,6 +99,21 @@ def _inner_product(product: Variable, values: Evaluator) -> list[Variable]:
         for var, along in zip(product.owner.inputs, (-1, -2), strict=True)
     )
     return [first * second]
+
+
+def _bilinear_terms(first: Variable, second: Variable, values: Evaluator) -> list[Variable]:
+    """a[i] Q[i, j] b[j], wherever Q may be nonzero."""
+    for mixed, vector in ((first, second), (second, first)):
+        if mixed.owner is None or not is_product(mixed.owner.op) or vector.ndim != 1:
+            continue
+        left, right = mixed.owner.inputs
+        # The product is (a @ Q) or (Q @ a), with a vector that has been given a second axis.
+        other, matrix = (left, right) if _unshuffled(left).ndim == 1 else (right, left.mT)
+        if (other := _unshuffled(other)).ndim == 1 and matrix.ndim == 2:
+            mask = possibly_nonzero(matrix, values)
+            rows, cols = pt.broadcast_to(mask, matrix.shape).nonzero()
+            return [other[rows] * matrix[rows, cols] * vector[cols]]
+    return []
 
 
 def _row_sources(piece: Variable, values: Evaluator) -> set[Variable]:
