@@ -11,6 +11,7 @@ from pointfit.algebra.kernel import compile_program
 from pointfit.algebra.shape import always_impossible, is_concave
 from pointfit.numerics.types import EXACT, Array, Derivatives, Matrix, dense, summing_matrix
 from pointfit.objective.base import Latent, NoEffects, Objective, Traits, Units
+from pointfit.objective.prefixes import representative_share
 from pointfit.terms.base import ALWAYS_DENSE, Term, add_up
 from pointfit.terms.breakpoints import Breakpoint, find_breakpoints
 from pointfit.terms.composite import row_core
@@ -218,12 +219,27 @@ class Joint(Objective, Units):
     def _subsamples(self) -> Sequence["Joint"]:
         """A random sample; and, of very many rows, a systematic one, which needs no copy."""
         wanted = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_PARAMETER * self.size)
-        if self.count < max(_FEWEST_TO_SAMPLE, 3 * wanted) or not self.is_rowwise:
+        if self.count < max(_FEWEST_TO_SAMPLE, 3 * wanted):
             return []
+        if not self.is_rowwise:
+            return self._prefixes(wanted / self.count)
         samples = [np.sort(np.random.default_rng(0).choice(self.count, wanted, replace=False))]
         if self.count >= 2 * _SPACING * wanted and self.traits.costly:
             samples.append(np.arange(0, self.count, _SPACING))
         return list(map(self._sample, samples))
+
+    def _prefixes(self, least: float) -> Sequence["Joint"]:
+        """The first steps of a costly series; and, of a very long one, a longer run of them."""
+        parts = [part for part in self.parts if part.is_likelihood]
+        in_order = all(part.term.is_sequential or row_core(part.term) for part in parts)
+        share = (
+            in_order and self.traits.costly and representative_share([p.term for p in parts], least)
+        )
+        if not share:
+            return []
+        shares = [share, 1 / _SPACING] if 2 * _SPACING * share <= 1 else [share]
+        firsts = ([p.unit_index[: 1 + int(own * p.term.count)] for p in parts] for own in shares)
+        return [self._sample(np.unique(np.concatenate(units))) for units in firsts]
 
     def landmarks(self) -> tuple[Array, list[Array]]:
         cores = [core for p in self.parts if p.is_likelihood and (core := row_core(p.term))]

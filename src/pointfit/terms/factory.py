@@ -21,12 +21,22 @@ from pointfit.terms.lowered import rowwise_term
 from pointfit.terms.matrices import gram_term
 from pointfit.terms.mixture_route import mixture_term
 from pointfit.terms.products import product_term
-from pointfit.terms.softmax import softmax_term
+from pointfit.terms.recursion import recursion_term
 from pointfit.terms.route import Route
 from pointfit.terms.rowwise import RowTerm
+from pointfit.terms.softmax import softmax_term
 
 # Tried in order; the general route takes whatever none of them does. Register a new kind here.
-ROUTES: list[Route] = [softmax_term, mixture_term, product_term, gaussian_term, gram_term, coloured_term, rowwise_term]
+ROUTES: list[Route] = [
+    recursion_term,
+    softmax_term,
+    mixture_term,
+    product_term,
+    gaussian_term,
+    gram_term,
+    coloured_term,
+    rowwise_term,
+]
 
 
 @dataclass(frozen=True)
