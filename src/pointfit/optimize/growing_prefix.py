@@ -11,15 +11,20 @@ import numpy as np
 
 import pointfit.tolerances as tol
 from pointfit.numerics.newton import trust_region_newton
-from pointfit.numerics.types import Array
+from pointfit.numerics.types import Array, Derivatives, Surface
 from pointfit.objective.joint import Joint, Part
 from pointfit.objective.restricted import RestrictedObjective
+from pointfit.optimize.multistart import MultiStart
 from pointfit.optimize.trace import stage
 from pointfit.terms.recursion import RecursionTerm
 
 _GROWTH = 1.5  # from one prefix to the next
-_ROWS_PER_PARAMETER = 1.5  # in the first prefix; with fewer it would be fitted exactly
-_ITERATIONS = 25  # on each prefix
+_ROWS_PER_PARAMETER = 1.5  # in the first prefix
+_MOST_PREFIXES = 10  # of a long series, which then grow faster
+_WIDTH = 1.0  # of the penalty, and of a move to another start: an e-fold, or the start's own size
+_NEAR_ENOUGH = 0.5  # decrement at which the next prefix takes over
+_ITERATIONS = 15  # on each prefix
+_MOST_ATTEMPTS = 8
 
 
 def _prefix(joint: Joint, share: float) -> Joint:
@@ -32,21 +37,50 @@ def _prefix(joint: Joint, share: float) -> Joint:
     return joint.of_parts(list(map(shortened, joint.parts)))
 
 
-def growing_prefix(restricted: RestrictedObjective, z: Array) -> Array | None:
-    """Where the fits of longer and longer prefixes lead from `z`; None if there is no series."""
+class _Tethered:
+    """A surface with a normal penalty about `centre`, for what a short prefix leaves open."""
+
+    def __init__(self, surface: Surface, centre: Array, widths: Array) -> None:
+        self.surface, self.centre, self.precisions = surface, centre, widths**-2.0
+        self.precision, self.costly = surface.precision, surface.costly
+        self.stride, self.is_log_scale = surface.stride, surface.is_log_scale
+
+    def __call__(self, z: Array, order: int, basis: Array | None = None) -> Derivatives:
+        pull = self.precisions * (self.centre - z)
+        axes = np.eye(len(z)) if basis is None else basis
+        penalty = (pull @ (z - self.centre) / 2, pull @ axes, -(axes.T * self.precisions) @ axes)
+        found = self.surface(z, order, basis)
+        if not np.isfinite(found.value):
+            return found
+        return Derivatives(*(a + b for a, b in zip(found[: order + 1], penalty, strict=False)))
+
+
+def _prefixes(restricted: RestrictedObjective) -> list[RestrictedObjective]:
     joint = restricted.objective
-    if not (isinstance(joint, Joint) and len(z)):
-        return None
+    if not (isinstance(joint, Joint) and len(restricted.free)):
+        return []
     terms = (part.term for part in joint.parts if part.is_likelihood)
     rows = sum(term.count for term in terms if isinstance(term, RecursionTerm))
-    if (share := _ROWS_PER_PARAMETER * len(z) / max(rows, 1)) >= 1:
-        return None
-    with stage("Growing prefixes of the series"):
-        while share < 1:
-            short = restricted.on(_prefix(joint, share))
-            ascent = trust_region_newton(short, z, tol.QUICK_CLIMB, _ITERATIONS)
-            # A prefix that leaves a parameter open, or lets it run away, says nothing of it.
-            if ascent.converged and ascent.quadratic and ascent.quadratic.well_conditioned:
-                z = ascent.z
-            share *= _GROWTH
-    return z
+    first = _ROWS_PER_PARAMETER * len(restricted.free)
+    if rows <= first:
+        return []
+    count = min(int(np.ceil(np.log(rows / first) / np.log(_GROWTH))), _MOST_PREFIXES)
+    shares = np.geomspace(first / rows, 1, count, endpoint=False)
+    return [restricted.on(_prefix(joint, share)) for share in shares]
+
+
+def try_growing_prefixes(multistart: MultiStart, start: Array) -> None:
+    """From the user's start, and then from others around it until two climbs agree on the best."""
+    restricted, found = multistart.restricted, multistart.found
+    prefixes = _prefixes(restricted)
+    widths = _WIDTH * np.where(restricted.is_log_scale, 1, np.maximum(np.abs(start), 1))
+    heights = [maximum.value for maximum in found.maxima]
+    for attempt in range(_MOST_ATTEMPTS if prefixes else 0):
+        z = start + bool(attempt) * widths * multistart.rng.standard_normal(len(start))
+        with stage("Growing prefixes of the series"):
+            for prefix in prefixes:
+                tethered = _Tethered(prefix, z, widths)
+                z = trust_region_newton(tethered, z, _NEAR_ENOUGH, _ITERATIONS).z
+        heights.append(multistart.try_from("from the longest prefix", z))
+        if sum(height > max(heights) - tol.NEAR_A_MAXIMUM for height in heights) > 1:
+            return
