@@ -6,6 +6,7 @@ Newton's method on the damping, as in Levenberg and Marquardt's method.
 """
 
 from functools import cached_property
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from scipy import linalg, sparse
@@ -13,7 +14,7 @@ from scipy.linalg import lapack
 
 import pointfit.tolerances as tol
 from pointfit.numerics.cholesky import Factor, Pattern
-from pointfit.numerics.types import Array, Derivatives, Surface
+from pointfit.numerics.types import Array, Derivatives, Matrix, Surface
 
 
 def _scale(diagonal: Array, memory: Array | None) -> Array:
@@ -148,12 +149,47 @@ class DenseQuadraticModel:
         return self.root @ noise
 
 
+class _Analysis:
+    """The pattern of a symmetric sparse matrix, for any other that is stored in the same way."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self._starts, self._columns = matrix.indptr, matrix.indices.copy()  # SciPy sorts in place
+        # Transposing sorts the entries, so that those of one triangle are in the pattern's order.
+        numbered = (np.arange(matrix.nnz, dtype=matrix.indptr.dtype), matrix.indices, matrix.indptr)
+        entries = sparse.csr_array(numbered, matrix.shape).T.tocsr().tocoo()
+        is_kept = entries.row >= entries.col
+        rows, cols, self._kept = (own[is_kept] for own in (entries.row, entries.col, entries.data))
+        self.pattern = Pattern(rows, cols, matrix.shape[0])
+        self._places = self.pattern.find(rows, cols)
+
+    def fits(self, matrix: Matrix) -> bool:
+        pairs = (self._starts, matrix.indptr), (self._columns, matrix.indices)
+        return all(np.array_equal(*pair) for pair in pairs)
+
+    def values(self, matrix: Matrix) -> Array:
+        return np.bincount(self._places, matrix.data[self._kept], len(self.pattern.keys))
+
+
+# An analysis costs several factorisations. It lasts as long as a surface that has used it.
+_analyses: WeakValueDictionary[tuple[int, int], _Analysis] = WeakValueDictionary()
+_last_used: WeakKeyDictionary[Surface, _Analysis] = WeakKeyDictionary()
+
+
+def _analysis_for(surface: Surface, matrix: Matrix) -> _Analysis:
+    found = _analyses.get(key := (matrix.shape[0], matrix.nnz))
+    if found is None or not found.fits(matrix):
+        found = _analyses[key] = _Analysis(matrix)
+    _last_used[surface] = found
+    return found
+
+
 class SparseQuadraticModel:
     """The same for thousands of coordinates, by a sparse factor that is damped until it exists."""
 
-    def __init__(self, at: Derivatives, memory: Array | None = None) -> None:
-        self.at = at
-        self._pattern, self._values = Pattern.of(-at.hessian)
+    def __init__(self, surface: Surface, at: Derivatives, memory: Array | None = None) -> None:
+        self.at, hessian = at, at.hessian.tocsr()
+        self._analysis = _analysis_for(surface, hessian)
+        self._pattern, self._values = self._analysis.pattern, -self._analysis.values(hessian)
         diagonal = self._values[self._pattern.diagonal]
         self.scale = _scale(diagonal, memory)
         damping = 0.0
@@ -205,7 +241,7 @@ def quadratic_model_at(
     if not np.isfinite(at.gradient.sum() + (at.hessian.data if is_sparse else at.hessian).sum()):
         return None
     return (
-        SparseQuadraticModel(at, memory)
+        SparseQuadraticModel(surface, at, memory)
         if is_sparse
         else DenseQuadraticModel(surface, z, at, memory)
     )

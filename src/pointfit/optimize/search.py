@@ -16,6 +16,7 @@ from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.ascent import QUICK_ITERATIONS, local_ascent
 from pointfit.optimize.em import em_steps, has_twins
 from pointfit.optimize.find_map import climb
+from pointfit.optimize.growing_prefix import try_growing_prefixes
 from pointfit.optimize.jumps import scan_jumps
 from pointfit.optimize.layout import Layout
 from pointfit.optimize.local_maxima import LocalMaxima
@@ -76,6 +77,8 @@ class Search:
                 found = self._through_samples(multistart, z, given)
             else:
                 multistart.begin(z, self.starts)
+                if self.starts != 1:
+                    try_growing_prefixes(multistart, given)
                 multistart.run(self.starts)
                 found = multistart.found
             if found.maxima and (stuck := found.stuck()):
@@ -91,6 +94,7 @@ class Search:
         points = [own := self._approach(sample.objective, z, initial)]
         if multistart.is_worthwhile if self.starts is None else self.starts > 1:
             end = multistart.begin(own[sample.free], self.starts, QUICK_ITERATIONS)
+            try_growing_prefixes(multistart, given)
             multistart.run(self.starts)
             points = _contenders(multistart, end, own)
             if multistart.is_undecided(*_weight_and_margin(sample)):

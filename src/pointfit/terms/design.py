@@ -12,6 +12,7 @@ from pointfit.numerics.types import Array, Matrix, scale_rows
 from pointfit.terms.threads import cross_product
 
 _SMALL = 40_000  # entries below which a dense design beats SciPy's sparse overhead
+_FEW = 3  # entries in a row, as for so many sets of effects
 _CACHED = 200_000  # entries
 _LARGEST_STACK = 4_000_000
 
@@ -40,6 +41,49 @@ class Design:
         return replace(self, matrix=self.block(rows), scale=None)
 
 
+class SparseGram:
+    """M' diag(w) M for many w. Which rows add to which entry is worked out once."""
+
+    def __init__(self, matrix: Matrix, longest: int) -> None:
+        (count, width), kind = matrix.shape, matrix.indptr.dtype
+        self._squares = matrix.power(2).T
+        row, column = (
+            np.repeat(np.arange(count, dtype=kind), np.diff(matrix.indptr)),
+            matrix.indices,
+        )
+        gaps = range(1, longest)
+        starts = [np.flatnonzero(row[gap:] == row[:-gap]) for gap in gaps]
+        first = np.concatenate([np.empty(0, int), *starts])
+        second = first + np.repeat(gaps, list(map(len, starts))).astype(int)
+        keys = column[first].astype(np.int64) * width + column[second]
+        order = np.argsort(keys)
+        keys, products = keys[order], (matrix.data[first] * matrix.data[second])[order]
+        new = np.flatnonzero(np.diff(keys, prepend=-1))
+        ends = np.append(new, len(keys)).astype(sparse.get_index_dtype(maxval=len(keys)))
+        self._above = sparse.csr_array((products, row[first][order], ends), (len(new), count))
+        # Each entry of the result holds its place in the diagonal followed by the upper triangle.
+        i, j = np.divmod(keys[new], width)
+        places = np.arange(1, width + len(new) + 1, dtype=ends.dtype)
+        ends = np.searchsorted(i, np.arange(width + 1)).astype(ends.dtype)
+        upper = sparse.csr_array((places[width:], j.astype(kind), ends), (width, width))
+        self._places = upper + sparse.diags_array(places[:width], dtype=places.dtype) + upper.T
+        self._places.data -= 1
+
+    @classmethod
+    def of(cls, design: Design) -> "SparseGram | None":
+        """For a sparse design with so few entries in a row that their pairs can be listed."""
+        if not design.is_sparse:
+            return None
+        matrix = design.block(slice(0, design.matrix.shape[0])).tocsr()
+        longest = np.diff(matrix.indptr).max()
+        return cls(matrix, longest) if longest <= _FEW and matrix.has_canonical_format else None
+
+    def __call__(self, weights: Array) -> Matrix:
+        places = self._places
+        values = np.concatenate([self._squares @ weights, self._above @ weights])[places.data]
+        return sparse.csr_array((values, places.indices, places.indptr), places.shape)
+
+
 def designs_for(
     predictor: int, coefficients: Mapping[int, Any], sources: Sequence[Source], count: int
 ) -> list[Design]:
@@ -63,9 +107,9 @@ def designs_for(
         picks, values = (np.column_stack(part).ravel() for part in zip(*gathers, strict=True))
         used = np.bincount(picks) > 0
         starts = np.arange(0, len(picks) + 1, len(gathers))
-        matrix = sparse.csr_array(
-            (values, (np.cumsum(used) - 1)[picks], starts), (count, used.sum())
-        )
+        kind = sparse.get_index_dtype(maxval=len(picks))
+        columns = (np.cumsum(used, dtype=kind) - 1)[picks]
+        matrix = sparse.csr_array((values, columns, starts.astype(kind)), (count, used.sum()))
         if len(gathers) > 1:
             matrix.sum_duplicates()
         designs.append(Design(predictor, np.flatnonzero(used), _stored(matrix)))
@@ -81,6 +125,8 @@ def _stored(matrix: Matrix) -> Matrix:
 
 def weighted_product(a: Matrix, weights: Array, b: Matrix) -> Matrix:
     """a' diag(weights) b, for each leading index of the weights."""
+    if sparse.issparse(a) and sparse.issparse(b):
+        return a.T.tocsr() @ scale_rows(b, weights)
     if sparse.issparse(a):
         return scale_rows(a, weights).T @ b
     if sparse.issparse(b):

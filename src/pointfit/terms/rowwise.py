@@ -27,7 +27,7 @@ from pointfit.terms.base import (
     span,
     widened,
 )
-from pointfit.terms.design import Design, weighted_product
+from pointfit.terms.design import Design, SparseGram, weighted_product
 from pointfit.terms.threads import cross_product, in_parallel
 
 _BLOCK_ENTRIES = 2**20
@@ -191,6 +191,8 @@ class RowTerm(Term):
         keys, batch = self.kernel.keys(order), x.shape[:-1]
         if order == 2:
             refuse_if_too_dense(self._breadth)
+        pairs = self._pairs if order == 2 and basis is None else []
+        curvatures = {at: np.empty(self.count) for at, a, b in pairs if a == b and self._grams[a]}
 
         def block(rows: slice) -> list[Any]:
             matrices = self.matrices(rows)
@@ -198,6 +200,8 @@ class RowTerm(Term):
             table, sums = self.partials(keys, self.predictors(x, matrices), rows, own)
             if basis is not None and order:
                 return [sums, *self._along(keys, table, matrices, basis)]
+            for place, kept in curvatures.items():
+                kept[rows] = table[place]
             return [sums, *self._products(keys, table, matrices)] if order else [sums]
 
         totals: list[Any] = []
@@ -214,10 +218,17 @@ class RowTerm(Term):
         if order == 1:
             return Derivatives(sums[0], gradient)
         blocks = self._scalar_block(keys, sums)
-        for (_, a, b), values in zip(self._pairs, products[len(self.designs) :], strict=True):
+        for (place, a, b), values in zip(pairs, products[len(self.designs) :], strict=True):
             other = self._positions[~b : ~b + 1] if b < 0 else self.designs[b].index
+            if a == b and (gram := self._grams[a]):
+                values = gram(curvatures[place])
             blocks.append(Block(self.designs[a].index, other, values, a != b))
         return Derivatives(sums[0], gradient, assemble(blocks, self.size, batch))
+
+    @cached_property
+    def _grams(self) -> list[SparseGram | None]:
+        """Over many blocks, sparse products would take longer to add up than to compute."""
+        return [SparseGram.of(design) if len(self.blocks) > 1 else None for design in self.designs]
 
     @cached_property
     def _pairs(self) -> list[tuple[int, int, int]]:
@@ -243,6 +254,8 @@ class RowTerm(Term):
         for place, a, b in self._pairs if len(keys[-1]) == 2 else ():
             if b < 0:
                 found.append(total(place, matrices[a])[..., None])
+            elif a == b and self._grams[a]:
+                found.append(0.0)
             else:
                 found.append(weighted_product(matrices[a], table[place], matrices[b]))
         return found
