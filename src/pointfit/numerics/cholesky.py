@@ -77,6 +77,13 @@ class Pattern:
         except linalg.LinAlgError:
             return None
 
+    def matrix(self, values: Array) -> Matrix:
+        """The whole symmetric matrix."""
+        halved = values.copy()
+        halved[self.diagonal] /= 2
+        upper = sparse.csr_array((halved, (self.rows, self.cols)), (self.size, self.size))
+        return upper + upper.T
+
     @cached_property
     def _border(self) -> "_Border | None":
         """A split into a diagonal block and a dense rest, where the rest would fill in anyway."""
@@ -148,6 +155,7 @@ class Factor(ABC):
 
     pattern: Pattern
     pivots: Array
+    cancellation: float  # the sum of each diagonal entry over its pivot
 
     @property
     def logdet(self) -> float:
@@ -167,6 +175,11 @@ class Factor(ABC):
     def inverse(self) -> Array:
         """The entries of the inverse that lie on the pattern."""
         return self._invert()
+
+    def entries(self, rows: Array, cols: Array) -> Array:
+        """These entries of the inverse; NaN for one that would take a solve."""
+        where = self.pattern.find(rows, cols)
+        return np.where(where < 0, np.nan, self.inverse[where])
 
 
 class _Border:
@@ -209,6 +222,7 @@ class _Bordered(Factor):
         self.pivots = np.empty(pattern.size)
         self.pivots[border.alone] = self.diagonal
         self.pivots[border.rest] = np.diag(self.upper) ** 2
+        self.cancellation = np.sum(values[pattern.diagonal] / self.pivots)
 
     def _assemble(self, alone: Array, rest: Array) -> Array:
         result = np.empty((self.pattern.size, *rest.shape[1:]))
@@ -268,8 +282,10 @@ class _Qdldl(Factor):
         self.lower, self.ordered_pivots, self.order = self.solver.factors()
         if not np.all(self.ordered_pivots > 0):
             raise linalg.LinAlgError
-        self.place = np.argsort(self.order)
+        self.place = np.empty_like(self.order)
+        self.place[self.order] = np.arange(pattern.size)
         self.pivots = self.ordered_pivots[self.place]
+        self.cancellation = np.sum(values[pattern.diagonal] / self.pivots)
 
     def __reduce__(self) -> tuple[type, tuple[Pattern, Array]]:
         """QDLDL's solver cannot be pickled."""

@@ -28,9 +28,9 @@ class FactoredCovariance:
         unsolved = np.diff(part.indptr) > 16
         short = np.flatnonzero(~unsolved)
         row, a, b, product = row_pairs(part[short], part[short])
-        where = self.factor.pattern.find(a, b)
-        unsolved[short[row[where < 0]]] = True
-        extra = np.bincount(short[row], product * self.factor.inverse[where], len(total)) * 1.0
+        entries = self.factor.entries(a, b)
+        unsolved[short[row[np.isnan(entries)]]] = True
+        extra = np.bincount(short[row], product * entries, len(total)) * 1.0
         rest = np.flatnonzero(unsolved)
         for rows in np.array_split(rest, 1 + len(rest) * self.carrier.shape[1] // _CHUNK):
             columns = dense(part[rows]).T

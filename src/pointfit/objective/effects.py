@@ -1,6 +1,6 @@
 """The inner problem of a Laplace approximation: the joint density as a function of the effects."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple, Protocol
 
@@ -9,15 +9,24 @@ from scipy import sparse
 
 from pointfit.algebra.expression import ZERO
 from pointfit.algebra.kernel import Key
-from pointfit.numerics.cholesky import Factor, Pattern, row_pairs
+from pointfit.numerics.cholesky import Factor, Pattern
 from pointfit.numerics.differences import Differencer, slopes
+from pointfit.numerics.pairs import Pairs, pair_count
 from pointfit.numerics.types import Array, Matrix, dense, summing_matrix
 from pointfit.objective.base import Objective
 from pointfit.objective.joint import Joint
 from pointfit.terms.base import widened
 from pointfit.terms.rowwise import RowTerm
 
-_MOST_PAIRS = 4e7
+MOST_PAIRS = 4e7
+
+
+class System(Protocol):
+    """Factors minus the Hessian in the effects, from values that are stored as on a `Pattern`."""
+
+    diagonal: Array
+
+    def factor(self, values: Array) -> Factor | None: ...
 
 
 class Inner(NamedTuple):
@@ -25,7 +34,7 @@ class Inner(NamedTuple):
 
     value: float
     gradient: Array
-    pattern: Pattern
+    pattern: System
     negative_hessian: Array
 
 
@@ -82,23 +91,15 @@ class _Rows:
         self.mixed = nonzero((k, c) for k in self.loadings for c in every)
         self.third = nonzero((*pair, c) for pair in self.pairs for c in every)
         self.outer_keys = (*((c,) for c in every), *self.mixed, *self.third)
-        self.maps: list[Matrix] = []
+        self.maps: list[Pairs] = []
 
     @property
     def pair_count(self) -> float:
-        lengths = {k: np.diff(loading.indptr).astype(float) for k, loading in self.loadings.items()}
-        return sum(lengths[a] @ lengths[b] for a, b in self.pairs)
+        return sum(pair_count(self.loadings[a], self.loadings[b]) for a, b in self.pairs)
 
-    def entries(self) -> list[tuple[Array, Array, Array, Array]]:
+    def entries(self) -> list[Pairs]:
         """For each pair of predictors, what a row's curvature adds to the upper triangle."""
-        found = []
-        for a, b in self.pairs:
-            row, i, j, product = row_pairs(self.loadings[a], self.loadings[b])
-            keep = i <= j if a == b else np.ones(len(row), bool)
-            found.append(
-                (row[keep], i[keep], j[keep], (product * (1 + ((i == j) & (a != b))))[keep])
-            )
-        return found
+        return [Pairs(self.loadings[a], self.loadings[b]) for a, b in self.pairs]
 
     def table(self, keys: tuple[Key, ...], predictors: list[Any]) -> dict[Key, Array]:
         return dict(zip(keys, self.term.table(keys, predictors, self.weights), strict=True))
@@ -114,21 +115,21 @@ class _Rows:
 class RowEffects:
     """Exact, from each row's third derivatives and the inverse Hessian on its own pattern."""
 
-    def __init__(self, joint: Joint, latent: Array, rows: list[_Rows]) -> None:
+    def __init__(
+        self, joint: Joint, latent: Array, rows: list[_Rows], more: Sequence[tuple[Array, Array]] = ()
+    ) -> None:
+        """The pattern also has room for `more` entries."""
         self.joint, self.latent, self.rows = joint, latent, rows
         pairs = zip(joint.parts, joint.row_weights, strict=True)
         self.others = [
             (p, weights) for p, weights in pairs if not any(p.term is own.term for own in rows)
         ]
         entries = [own.entries() for own in rows]
-        every = [entry for own in entries for entry in own]
-        i, j = (np.concatenate([np.empty(0, int), *(entry[k] for entry in every)]) for k in (1, 2))
+        every = [*more, *(place for own in entries for pairs in own for place in pairs.places)]
+        i, j = (np.concatenate([np.empty(0, int), *(place[k] for place in every)]) for k in (0, 1))
         self.pattern = Pattern(i, j, len(latent))
         for own, found in zip(rows, entries, strict=True):
-            shape = (own.term.count, len(self.pattern.keys))
-            for row, i, j, product in found:
-                starts = np.searchsorted(row, np.arange(shape[0] + 1))
-                own.maps.append(sparse.csr_array((product, self.pattern.find(i, j), starts), shape))
+            own.maps = [pairs.onto(self.pattern) for pairs in found]
         self.is_quadratic = not any(
             set(key) <= own.loadings.keys() for own in rows for key in own.third
         )
@@ -143,7 +144,7 @@ class RowEffects:
                 if not isinstance(part.term, RowTerm):
                     return None
                 rows.append(_Rows(part.term, weights, latent))
-        affordable = sum(own.pair_count for own in rows) < _MOST_PAIRS
+        affordable = sum(own.pair_count for own in rows) < MOST_PAIRS
         return cls(joint, latent, rows) if affordable else None
 
     def levels(self) -> Array | None:
@@ -196,14 +197,20 @@ class RowEffects:
                 for k, transposed in own.transposed.items():
                     gradient += transposed @ table[k,]
                 for pair, spread in zip(own.pairs, own.maps, strict=True):
-                    negative_hessian -= spread.T @ table[pair]
+                    negative_hessian -= spread.to_entries(table[pair])
             return Inner(value, gradient, self.pattern, negative_hessian)
 
         return inner
 
     def cotangents(self, x: Array, factor: Factor) -> list[list[Array]]:
         """The derivative of the Laplace approximation in each linear predictor of each row."""
-        inverse = 2 * factor.inverse
+        return self.cotangents_by(x, factor.inverse, factor.solve)
+
+    def cotangents_by(
+        self, x: Array, inverse: Array, solve: Callable[[Array], Array]
+    ) -> list[list[Array]]:
+        """The same, from the inverse Hessian on the pattern and a way to multiply by all of it."""
+        inverse = 2 * inverse
         inverse[self.pattern.diagonal] /= 2
         tables, cotangents, total = [], [], np.zeros(len(self.latent))
         for own in self.rows:
@@ -215,7 +222,7 @@ class RowEffects:
                     for c in range(own.term.width)
                     if (key := tuple(sorted((*pair, c)))) in table
                 ]
-                leverage = spread @ inverse / 2 if keys else None
+                leverage = spread.to_rows(inverse) / 2 if keys else None
                 for c, key in keys:
                     found[c] += table[key] * leverage
             for k, transposed in own.transposed.items():
@@ -223,25 +230,29 @@ class RowEffects:
             tables.append(table)
             cotangents.append(found)
         # The mode moves with the parameters; one solve accounts for that in all of them.
-        adjoint = factor.solve(total)
+        adjoint = solve(total)
         for own, table, found in zip(self.rows, tables, cotangents, strict=True):
             moves = {k: loading @ adjoint for k, loading in own.loadings.items()}
             for c in range(own.term.width):
                 found[c] += own.mixed_product(table, c, moves)
         return cotangents
 
-    def gradient(self, x: Array, factor: Factor, free: Array) -> Array:
-        total = np.zeros(len(x))
-        for part, weights in self.others:
-            total += part.term.evaluate(x, 1, weights).gradient
-        is_free = np.zeros(len(x), bool)
-        is_free[free] = True
-        for own, cotangents in zip(self.rows, self.cotangents(x, factor), strict=True):
+    def pull_back(self, by_row: list[list[Array]], free: Array | None = None) -> Array:
+        """From `cotangents` to the gradient, which need be right only in the `free` coordinates."""
+        total, is_free = np.zeros(self.joint.size), np.full(self.joint.size, free is None)
+        is_free[[] if free is None else free] = True
+        for own, cotangents in zip(self.rows, by_row, strict=True):
             for predictor, position in own.term.scalars.items():
                 total[position] += cotangents[predictor].sum()
             for design, matrix in zip(own.term.designs, own.matrices, strict=True):
                 if is_free[design.index].any():
                     total[design.index] += cotangents[design.predictor] @ matrix
+        return total
+
+    def gradient(self, x: Array, factor: Factor, free: Array) -> Array:
+        total = self.pull_back(self.cotangents(x, factor), free)
+        for part, weights in self.others:
+            total += part.term.evaluate(x, 1, weights).gradient
         return total[free]
 
     def cross(self, x: Array, directions: Array) -> Array:

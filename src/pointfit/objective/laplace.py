@@ -14,10 +14,12 @@ from pointfit.numerics.types import Array, Derivatives, summing_matrix
 from pointfit.objective.base import Latent, Objective, Traits, Units
 from pointfit.objective.effects import Effects, GeneralEffects, Inner, RowEffects
 from pointfit.objective.groups import Groups
+from pointfit.objective.linked_effects import LinkedEffects
 from pointfit.terms.breakpoints import Breakpoint
 
 _PRECISION = 1e-12  # of a Hessian that is differenced from the exact gradient
 _SAMPLE_ROWS = 6000
+_MOST_CANCELLATION = 1e9  # in the pivots, which leaves the log-determinant good to 1e-7
 _HARMLESS_ERROR = 0.1  # in log-likelihood, for the square root of the number of groups
 _MOST_IDLE_STEPS = 3  # of the inner ascent that gain nothing, which rounding then limits
 
@@ -47,19 +49,21 @@ class LaplaceMarginal(Objective, Units, Latent):
     ) -> None:
         self.joint, self.coordinates, self.names = joint, coordinates, names
         self.size, self.start, self.strides = joint.traits.size, start, strides
-        self.effects: Effects = RowEffects.of(joint, coordinates) or GeneralEffects(
-            joint, coordinates, strides
+        self.effects: Effects = (
+            RowEffects.of(joint, coordinates)
+            or LinkedEffects.of(joint, coordinates, start, strides)
+            or GeneralEffects(joint, coordinates, strides)
         )
         visible = self.size - len(coordinates)
         self.work = (
             3
             * (visible + 2)
             * (joint.traits.work + 1e3 * len(coordinates))
-            * (1 if isinstance(self.effects, RowEffects) else visible)
+            * (visible if isinstance(self.effects, GeneralEffects) else 1)
         )
         self._differencer = GradientDifferencer(central=self.work < 2e8)
         self._last: Peak | None = None
-        self._factored: tuple[Array, Factor | None] | None = None
+        self._factored: tuple[Inner, Factor | None] | None = None
         self._slope: tuple[Array, Array, Array] | None = None
 
     @property
@@ -93,13 +97,14 @@ class LaplaceMarginal(Objective, Units, Latent):
         return None
 
     def _factor(self, at: Inner) -> Factor | None:
+        known = self._factored
         if (
-            self._factored is None
-            or not np.array_equal(self._factored[0], at.negative_hessian)
-            or not isinstance(self.effects, RowEffects)
+            known is None
+            or known[0].pattern is not at.pattern
+            or not np.array_equal(known[0].negative_hessian, at.negative_hessian)
         ):
-            self._factored = at.negative_hessian, at.pattern.factor(at.negative_hessian)
-        return self._factored[1]
+            known = self._factored = at, at.pattern.factor(at.negative_hessian)
+        return known[1]
 
     def _solve(self, x: Array, u: Array) -> Peak | None:
         inner, limit = self.effects.given(x), self.strides[self.coordinates]
@@ -115,7 +120,7 @@ class LaplaceMarginal(Objective, Units, Latent):
             if exact or decrement < 1e-19 * len(u) or previous / 100 < decrement < 1e-11:
                 point = x.copy()
                 point[self.coordinates] = u + step
-                if factor is None or _lost_to_rounding(at, factor):
+                if factor is None or factor.cancellation > _MOST_CANCELLATION:
                     return None
                 return Peak(point, at.value + decrement / 2, factor)
             step, previous = np.clip(step, -limit, limit), decrement
@@ -283,11 +288,6 @@ class LaplaceMarginal(Objective, Units, Latent):
         if changed:
             self._last = self._slope = None
         return changed
-
-
-def _lost_to_rounding(at: Inner, factor: Factor) -> bool:
-    """Whether the pivots cancelled so far that their logarithms mean little."""
-    return bool(1e-16 * np.sum(at.negative_hessian[at.pattern.diagonal] / factor.pivots) > 1e-7)
 
 
 def _damped(at: Inner) -> Factor:

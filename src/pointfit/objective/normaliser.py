@@ -169,17 +169,18 @@ def _normaliser(
     def laplace(latent: Array) -> LaplaceMarginal:
         return LaplaceMarginal(density, latent, names, parameters.start, parameters.stride)
 
-    if (precision := _gaussian_precision(density, origin, own)) is not None:
-        mass = whole = laplace(own)
+    whole = laplace(own)
+    if whole.effects.is_quadratic or _is_gaussian(density, origin, own):
+        mass = whole
         if whole.peak(origin) is None:
-            null = _null_space(precision)
+            null = _null_space(-density.evaluate(origin, 2, own).hessian)
             if not all(_is_level_along(density, x, own, null) for x in points):
                 return None
             # Hold a coordinate for each null direction: pdet(Q) = det(Q_rest) / det(N_held)^2.
             held = linalg.qr(null.T, mode="r", pivoting=True)[1][: null.shape[1]]
             mass, offset = laplace(np.delete(own, held)), np.linalg.slogdet(null[held])[1]
     elif not only_gaussian:
-        mass = _by_quadrature(laplace(own), origin)
+        mass = _by_quadrature(whole, origin)
     if mass is None or not np.isfinite(values := [mass.value(x) for x in points]).all():
         return None
     # An analytic function that is the same at random points is constant.
@@ -187,13 +188,13 @@ def _normaliser(
     return Normaliser(mass, own[:0] if is_constant else _others(density, own), origin, offset)
 
 
-def _gaussian_precision(density: Joint, x: Array, own: Array) -> Matrix | None:
-    """Minus the Hessian in the effects, if it predicts their gradient far away."""
+def _is_gaussian(density: Joint, x: Array, own: Array) -> bool:
+    """Whether the Hessian in the effects predicts their gradient far away."""
     here, far = density.evaluate(x, 2, own), x.copy()
     far[own] += np.random.default_rng(0).standard_normal(len(own))
     change = here.hessian @ (far - x)[own]
     miss = density.evaluate(far, 1, own).gradient - here.gradient - change
-    return -here.hessian if np.linalg.norm(miss) <= 1e-6 * np.linalg.norm(change) else None
+    return bool(np.linalg.norm(miss) <= 1e-6 * np.linalg.norm(change))
 
 
 def _null_space(precision: Matrix) -> Array:

@@ -1,0 +1,83 @@
+"""The linear map from a weight on each row to the entries of A' W B + B' W A, or of A' W A."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from pointfit.numerics.cholesky import Pattern, row_pairs
+from pointfit.numerics.types import Array, Matrix
+
+_FULL = 0.25  # share of a column's entries that are nonzero, above which BLAS is the faster
+_FEWEST_FULL = 4  # such columns, to be worth a dense copy
+
+
+def _full_columns(left: Matrix, right: Matrix) -> Array:
+    is_full = np.bincount(left.indices, minlength=left.shape[1]) > _FULL * left.shape[0]
+    is_worthwhile = left is right and min(is_full.sum(), left.shape[0]) >= _FEWEST_FULL
+    return is_full & is_worthwhile
+
+
+def _without(matrix: Matrix, columns: Array) -> Matrix:
+    if not columns.any():
+        return matrix
+    kept = ~columns[matrix.indices]
+    starts = np.concatenate([[0], np.cumsum(kept)])[matrix.indptr]
+    return sparse.csr_array((matrix.data[kept], matrix.indices[kept], starts), matrix.shape)
+
+
+def pair_count(left: Matrix, right: Matrix) -> float:
+    """How many products `Pairs` would store."""
+    is_full = _full_columns(left, right)
+    lengths = np.diff(_without(left, is_full).indptr).astype(float)
+    return lengths @ np.diff(right.indptr) + float(is_full.sum()) ** 2
+
+
+class Pairs:
+    """For two sparse matrices, or for one given twice. Full columns are multiplied by BLAS."""
+
+    def __init__(self, left: Matrix, right: Matrix) -> None:
+        is_full, self._count = _full_columns(left, right), left.shape[0]
+        row, i, j, product = row_pairs(_without(left, is_full), right)
+        if left is right:
+            keep = (i <= j) | is_full[j]
+            row, i, j, product = row[keep], i[keep], j[keep], product[keep]
+        else:
+            product = product * (1 + (i == j))
+        self._stored = row, product
+        full = np.flatnonzero(is_full)
+        self._dense = left[:, full].toarray() if len(full) else None
+        self._upper = np.triu_indices(len(full))
+        self.places = [(i, j), (full[self._upper[0]], full[self._upper[1]])]
+
+    def onto(self, pattern: Pattern) -> "Pairs":
+        """Settle where the entries are stored. The pattern must have all the `places`."""
+        (row, product), shape = self._stored, (self._count, len(pattern.keys))
+        where, self._full_places = (pattern.find(*place) for place in self.places)
+        starts = np.searchsorted(row, np.arange(self._count + 1))
+        self._by_row = sparse.csr_array((product, where, starts), shape)
+        self._by_entry, self.places = self._by_row.T, []
+        del self._stored
+        return self
+
+    @cached_property
+    def _unweighted(self) -> Array:
+        assert self._dense is not None
+        return (self._dense.T @ self._dense)[self._upper]
+
+    def to_entries(self, weights: Array) -> Array:
+        entries, dense = self._by_entry @ weights, self._dense
+        if dense is not None and (weights == weights[0]).all():  # as for normal errors
+            entries[self._full_places] += weights[0] * self._unweighted
+        elif dense is not None:
+            entries[self._full_places] += (dense.T @ (dense * weights[:, None]))[self._upper]
+        return entries
+
+    def to_rows(self, entries: Array) -> Array:
+        """The transposed map."""
+        rows, dense = self._by_row @ entries, self._dense
+        if dense is not None:
+            upper = np.zeros((dense.shape[1],) * 2)
+            upper[self._upper] = entries[self._full_places]
+            rows += np.einsum("ij,ij->i", dense @ upper, dense)
+        return rows
