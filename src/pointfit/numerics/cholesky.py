@@ -195,9 +195,10 @@ class _Border:
         first = alone[rows[cross]]
         owner = place[np.where(first, rows[cross], cols[cross])]
         other = place[np.where(first, cols[cross], rows[cross])]
-        order = np.lexsort((other, owner))
-        self.cross, self.owner, self.other = cross[order], owner[order], other[order]
-        self.starts = np.searchsorted(self.owner, np.arange(len(self.alone) + 1))
+        # SciPy groups them by counting, several times faster than a sort.
+        grouped = sparse.csr_array((cross, (owner, other)), (len(self.alone), len(self.rest)))
+        self.cross, self.other, self.starts = grouped.data, grouped.indices, grouped.indptr
+        self.owner = np.repeat(np.arange(len(self.alone)), np.diff(self.starts))
 
 
 class _Bordered(Factor):

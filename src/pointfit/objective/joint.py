@@ -8,14 +8,13 @@ import numpy as np
 from scipy import sparse
 
 from pointfit.algebra.kernel import compile_program
-from pointfit.algebra.shape import always_impossible, is_concave
+from pointfit.algebra.shape import always_impossible
 from pointfit.numerics.types import EXACT, Array, Derivatives, Matrix, dense, summing_matrix
 from pointfit.objective.base import Latent, NoEffects, Objective, Traits, Units
 from pointfit.objective.prefixes import representative_share
 from pointfit.terms.base import ALWAYS_DENSE, Term, add_up
 from pointfit.terms.breakpoints import Breakpoint, find_breakpoints
 from pointfit.terms.composite import row_core
-from pointfit.terms.rowwise import RowTerm
 from pointfit.terms.threads import in_parallel
 
 _LARGEST_SMALL_HESSIAN = 600
@@ -128,7 +127,7 @@ class Joint(Objective, Units):
             EXACT,
             work,
             costly=work > COSTLY,
-            is_concave=all(isinstance(t, RowTerm) and is_concave(t.formula) for t in terms),
+            is_concave=all(term.is_concave for term in terms),
             is_stateless=all(term.is_stateless for term in terms),
             batches=all(term.batches for term in terms),
         )
@@ -190,7 +189,7 @@ class Joint(Objective, Units):
 
     @property
     def is_rowwise(self) -> bool:
-        return all(row_core(part.term) for part in self.parts if part.is_likelihood)
+        return all(part.term.takes_cheaply for part in self.parts if part.is_likelihood)
 
     def scores(self, x: Array, basis: Array) -> Iterator[Array]:
         length = (

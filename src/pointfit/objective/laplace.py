@@ -20,7 +20,6 @@ from pointfit.terms.breakpoints import Breakpoint
 _PRECISION = 1e-12  # of a Hessian that is differenced from the exact gradient
 _SAMPLE_ROWS = 6000
 _MOST_CANCELLATION = 1e9  # in the pivots, which leaves the log-determinant good to 1e-7
-_HARMLESS_ERROR = 0.1  # in log-likelihood, for the square root of the number of groups
 _MOST_IDLE_STEPS = 3  # of the inner ascent that gain nothing, which rounding then limits
 
 
@@ -257,31 +256,8 @@ class LaplaceMarginal(Objective, Units, Latent):
         sample = self.effects.joint.of_units(np.flatnonzero(chosen[levels]))
         return LaplaceMarginal(sample, self.coordinates, self.names, self.start, self.strides)
 
-    def correction(self, x: Array, points: int) -> Array:
-        """What adaptive quadrature adds to each group's Laplace approximation."""
-        peak = self.peak(x)
-        return (
-            np.full(self.groups.count, np.nan)
-            if peak is None
-            else self.groups.quadrature(peak.x, peak.factor, points)
-        )
-
     def accuracy(self, x: Array) -> tuple[str, list[Finding]]:
-        if self.effects.is_quadratic:
-            return "Laplace's method (exact here)", []
-        if not isinstance(self.effects, RowEffects) or self.groups.largest > 2:
-            return "Laplace's method", []
-        errors = self.correction(x, 7 if self.groups.largest == 1 else 4)
-        method = f"Laplace's method (quadrature would add {errors.sum():.3g} to the log-likelihood)"
-        if abs(errors.sum()) < _HARMLESS_ERROR * np.sqrt(len(errors)):
-            return method, []
-        cause = (
-            f"Laplace's method is off by {abs(errors.sum()):.3g} in log-likelihood, enough to "
-            "move the estimates."
-        )
-        return method, [
-            Finding("approximation", tuple(self.names), cause, "Fit with quadrature=15.")
-        ]
+        return "Laplace's method" + " (exact here)" * self.effects.is_quadratic, []
 
     def check_derivatives(self, x: Array) -> bool:
         changed = self.joint.check_derivatives(self.with_modes(x))
