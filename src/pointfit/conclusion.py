@@ -17,6 +17,7 @@ from pointfit.diagnose.sandwich import sandwich, without_errors
 from pointfit.diagnose.second_opinion import require_agreement
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import Finding, listing
+from pointfit.model.formula.design import DESIGNS, has_centred_intercept
 from pointfit.model.inputs.covariates import covariates
 from pointfit.model.inputs.labels import as_dataset
 from pointfit.objective.problem import Problem
@@ -122,11 +123,11 @@ def _description(problem: Problem, method: str) -> Description:
         for name, own in graph.observed.items()
         if own.present
     }
-    effects = set(effect_names(problem))
+    effects, design = set(effect_names(problem)), DESIGNS.get(graph)
     normalised = listing(part.name for part in problem.normalisation.parts)
     return Description(
         modelled=tuple(roles.first_unit),
-        conditioned_on=tuple(covariates(problem.binding)),
+        conditioned_on=tuple(design.columns if design else covariates(problem.binding)),
         parameters=tuple(problem.visible),
         priors_used=roles.used + (("Jeffreys",) if request.jeffreys else ()),
         priors_dropped=roles.dropped,
@@ -166,6 +167,13 @@ def _remarks(
         )
         remedy = "If they are survey or inverse-probability weights, pass them as sampling_weights."
         remarks.append(Finding("weights", (), cause, remedy))
+    if has_centred_intercept(problem.binding):
+        cause = (
+            "Bambi centred the predictors of this model, so `Intercept` is the one at their means, "
+            "and Bambi's predict would misread an export."
+        )
+        remedy = "Pass the bambi.Model itself to pf.fit, not its backend."
+        remarks.append(Finding("centred", ("Intercept",), cause, remedy))
     if undeclared := problem.undeclared:
         cause = (
             f"The Potential {listing(undeclared)} may be likelihood or prior, so the "

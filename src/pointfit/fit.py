@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pymc as pm
@@ -11,19 +11,24 @@ import pymc as pm
 from pointfit.diagnose.roles import hierarchical_effects, reml_coefficients
 from pointfit.errors import ModelError
 from pointfit.maximisation import maximise
+from pointfit.model.formula.design import DESIGNS
+from pointfit.model.formula.entry import pymc_model
 from pointfit.model.inputs.arguments import by_name
 from pointfit.model.inputs.sampling_weights import with_mean_one
-from pointfit.model.structure import model_in_use, read_model
+from pointfit.model.structure import read_model
 from pointfit.objective.request import Request, names_in, never_maximised
 from pointfit.optimize.progress import progress
 from pointfit.optimize.setup import build_problem
 from pointfit.result import Fit
 
+if TYPE_CHECKING:
+    import bambi
+
 type Seed = int | np.random.Generator | None
 
 
 def fit(
-    model: pm.Model | None = None,
+    model: "pm.Model | bambi.Model | None" = None,
     *,
     flat: bool | Sequence[str] = False,
     fixed: Mapping[Any, Any] | None = None,
@@ -45,8 +50,9 @@ def fit(
 
     Parameters
     ----------
-    model : pymc.Model, optional
-        By default, the model of the enclosing ``with`` block. It is never changed.
+    model : pymc.Model or bambi.Model, optional
+        By default, the model of the enclosing ``with`` block. It is never changed. Bambi's
+        group-specific effects are integrated out unless `integrate` says otherwise.
     flat : bool or list of str
         Drop all priors, or the named ones, and keep their supports.
     fixed : dict, optional
@@ -98,9 +104,14 @@ def fit(
         if weights is not None:
             raise ModelError("Give `weights` (frequencies) or `sampling_weights`, not both.")
         weights = with_mean_one(sampling_weights)
-    model, given = model_in_use(model), by_name(initvals, "`initvals`")
-    is_named_auto = isinstance(integrate, str) and integrate not in model.named_vars
-    is_auto = (is_named_auto and integrate == "auto") or (reml and integrate is None)
+    model, given = pymc_model(model, data), by_name(initvals, "`initvals`")
+    is_auto = isinstance(integrate, str) and integrate == "auto" and "auto" not in model.named_vars
+    is_auto |= reml and integrate is None
+    if (design := DESIGNS.get(read_model(model))) is not None:
+        if integrate is None or is_auto:
+            integrate, is_auto = design.effects or None, False
+        else:
+            integrate = sorted(design.effects_named(names_in(integrate)))
     request = Request(
         flat=bool(flat) if isinstance(flat, bool | np.bool_ | None) else names_in(flat),
         fixed=copy.deepcopy(by_name(fixed, "`fixed`")),

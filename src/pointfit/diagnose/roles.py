@@ -148,15 +148,18 @@ def _sources(problem: Problem, term: str) -> list[Variable]:
     return [problem.graph.potential_sources[term]] if own is None else list(parameters_of(own.rv))
 
 
-def reml_coefficients(problem: Problem, effects: Collection[str]) -> list[str]:
-    """The unbounded variables, neither effects nor held whole, that a mean is linear in."""
-    parameters, unknowns = problem.parameters, problem.graph.unknowns
-    candidates = [
+def coefficient_candidates(problem: Problem, effects: Collection[str]) -> list[str]:
+    """The unbounded variables that are neither effects nor held whole."""
+    return [
         name
-        for name in parameters.names
+        for name in problem.parameters.names
         if name not in effects and name not in problem.request.fixed
-        if not unknowns[name].is_ordered
-        if not np.isfinite(problem.support(name, parameters.start)).any()
+        if not problem.graph.unknowns[name].is_ordered
+        if not np.isfinite(problem.support(name, problem.parameters.start)).any()
     ]
+
+
+def reml_coefficients(problem: Problem, effects: Collection[str]) -> list[str]:
+    candidates = coefficient_candidates(problem, effects)
     found = mean_predictors(problem, effects, candidates).values()
     return [name for name in candidates if any(name in names for names, _ in found)]

@@ -180,6 +180,11 @@ class Bootstrap(Uncertainty):
         """The refits themselves; so there are as many as succeeded, whatever `count` is."""
         return self._points.copy()
 
+    def root(self, quantity: Quantity) -> Array:
+        values = self.values(quantity)
+        values = values[np.isfinite(values).all(1)]
+        return (values - values.mean(0)).T / np.sqrt(len(values) - 1)
+
     def distance(self, quantities: list[Quantity], targets: Array) -> tuple[float, int]:
         values = list(map(self._unwrapped, quantities))
         estimate, se, _ = np.hstack(list(map(self._moments, quantities, values)))

@@ -145,6 +145,10 @@ class Covariance(Uncertainty):
             points[:, self.spread.lacks(sparse.eye_array(points.shape[1], format="csr"))] = np.nan
         return points
 
+    def root(self, quantity: Quantity) -> Array:
+        values, vectors = np.linalg.eigh(self._between([quantity])[1])
+        return vectors * np.sqrt(np.maximum(values, 0))
+
     def distance(self, quantities: list[Quantity], targets: Array) -> tuple[float, int]:
         estimate, matrix = self._between(quantities)
         return quadratic_distance(estimate - targets, matrix)

@@ -9,7 +9,6 @@ error that the last batch showed would be negligible over all the rest.
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
 import pointfit.tolerances as tol
@@ -175,8 +174,3 @@ def jackknife(solution: Solution, cluster: object) -> tuple[FactoredCovariance, 
     if len(lacking):
         found = PartialCovariance(**vars(found), lacks=lambda rows: touches(rows, lacking))
     return found, count - 1
-
-
-def pulls(solution: Solution, cluster: object) -> pd.DataFrame:
-    values, labels, units = changes(solution, cluster)
-    return pd.DataFrame(0 - values, units.labels, labels)

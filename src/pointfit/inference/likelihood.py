@@ -9,6 +9,7 @@ import pymc as pm
 import xarray as xr
 
 from pointfit.errors import ModelError, listing
+from pointfit.model.formula.entry import pymc_model
 from pointfit.model.inputs.arguments import by_name
 from pointfit.model.inputs.covariates import reject_unusable
 from pointfit.model.inputs.labels import as_dataset
@@ -119,7 +120,9 @@ def likelihood(
         fixed=by_name(fixed), integrate=(), potentials=by_name(potentials), weights=weights
     )
     with quietly():
-        problem = build_problem(model, request, data, transformed=False, for_search=False)
+        problem = build_problem(
+            pymc_model(model, data), request, data, transformed=False, for_search=False
+        )
     if undeclared := problem.undeclared:
         raise ModelError(
             f"Say whether `{undeclared[0]}` is likelihood or prior, with "

@@ -81,6 +81,12 @@ PREDICTION_OF_RESPONSES = Method(
     "Name Deterministics in `var_names`.",
 )
 
+AVERAGES = Method("An average of predictions", (needs.in_memory, needs.nothing_summed))
+
+RESIDUALS = Method("pf.residuals", (needs.in_memory, needs.observed_variable, needs.nothing_summed))
+SIMULATION = Method("pf.simulate", (*_SIMULATION, needs.observed_variable))
+
+ANOVA = Method("pf.anova", (needs.in_memory, needs.nothing_summed), "Use pf.wald_test.")
 LR_TEST = Method(
     "A likelihood-ratio test", (needs.true_likelihood, needs.no_priors), "Or use pf.wald_test."
 )

@@ -1,10 +1,12 @@
 """Predictions for new rows: their means, or new observations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import compress
 
 import numpy as np
 import pandas as pd
+from pytensor.graph.traversal import ancestors
 
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError, listing
@@ -16,6 +18,7 @@ from pointfit.inference.draws import require_room
 from pointfit.inference.quantities import Quantity
 from pointfit.inference.uncertainty import Uncertainty, critical_value, table
 from pointfit.model.facts.angles import nearest_turn
+from pointfit.model.formula.design import DESIGNS, Design
 from pointfit.model.inputs.new_data import data_by_name
 from pointfit.model.simulation.forecast import Forecast
 from pointfit.model.simulation.new_table import NewTable
@@ -53,7 +56,8 @@ def predict(
     ----------
     data : dict or DataFrame, optional
         New values for the ``pm.Data`` containers: every one that the rows read. By default, the
-        rows that were fitted.
+        rows that were fitted. For a Bambi model, a frame with the formula's columns, in which a
+        group that the fit has not seen is a new group.
     var_names : list of str, optional
         Observed variables (by default, all) or Deterministics.
     kind : {"mean", "observation"}
@@ -69,13 +73,16 @@ def predict(
     critical_value(ci_prob := using.ci_prob if ci_prob is None else ci_prob)
     if kind not in ("mean", "observation"):
         raise ModelError(f'`kind` must be "mean" or "observation", not {kind!r}.')
+    names = response_names(problem, var_names, kind)
+    design = DESIGNS.get(problem.graph)
+    groups = groups if design is None else design.effects_named(groups)
     if unknown := groups - set(problem.parameters.names):
         raise ModelError(f"`new_groups` names {listing(unknown)}, which is not a fitted variable.")
-    given = data_by_name(problem.graph, problem.binding.coords, data, whole_rows=False)
-    names = _names(problem, var_names)
-    problem.require_new_rows(names, given)
-    rng, frames = generator(random_seed), []
-    with progress("Predicting", True), reading_data():
+    rng = generator(random_seed)
+
+    def predicted(data: object, names: Sequence[str], groups: frozenset[str]) -> list[pd.DataFrame]:
+        given = data_by_name(problem.graph, problem.binding.coords, data, whole_rows=False)
+        problem.require_new_rows(names, given)
         rows = NewTable(problem.binding, data, problem.parameters.values(solution.x))
         forecasts = [Forecast(rows, name, groups) for name in names]
         if given and not any(forecast.reads_data for forecast in forecasts):
@@ -83,14 +90,51 @@ def predict(
                 f"The prediction of {listing(names)} does not read {listing(given)}, so `data` "
                 "would change nothing. A covariate must be a pm.Data container to be replaced."
             )
-        for forecast in forecasts:
-            is_drawn = kind == "observation" and forecast.name in problem.graph.observed
-            tabulate = _observations if is_drawn else _means
-            frames.append(tabulate(solution, forecast, using, ci_prob, rng))
-    return pd.concat(frames)
+        drawn = problem.graph.observed if kind == "observation" else ()
+        return [
+            (_observations if own.name in drawn else _means)(solution, own, using, ci_prob, rng)
+            for own in forecasts
+        ]
+
+    with progress("Predicting", True), reading_data():
+        if design is None or data is None:
+            return pd.concat(predicted(data, names, groups))
+        return pd.concat(_of_frame(problem, design, data, n, groups, predicted) for n in names)
 
 
-def _names(problem: Problem, var_names: Sequence[str] | None) -> Sequence[str]:
+def _of_frame(
+    problem: Problem,
+    design: Design,
+    frame: object,
+    name: str,
+    groups: frozenset[str],
+    predicted: Callable[[object, Sequence[str], frozenset[str]], list[pd.DataFrame]],
+) -> pd.DataFrame:
+    """Through a formula's design. Each row takes as new the groups that the fit has not seen."""
+    graph = problem.graph
+    read = set(ancestors([graph.variables[name]]))
+    idle = {term.index for term in design.groups.values() if groups.issuperset(term.effects)}
+    wanted = [own for own in design.sources if graph.containers[own] in read]
+    containers = design.containers(frame, [own for own in wanted if own not in idle])
+    count = design.count(frame)
+    containers |= {own: np.zeros(count, int) for own in wanted if own in idle}
+    unseen, data = design.unseen(containers), design.with_any_group(containers)
+    patterns, of_row = np.unique(
+        np.c_[np.zeros(count, bool), *unseen.values()], axis=0, return_inverse=True
+    )
+    tables = [
+        predicted(data, [name], groups | set(compress(unseen, own[1:])))[0] for own in patterns
+    ]
+    chosen_rows = np.repeat(of_row.ravel(), len(tables[0]) // count) * len(tables[0])
+    return pd.concat(tables).iloc[chosen_rows + np.arange(len(tables[0]))]
+
+
+def response_names(
+    problem: Problem, var_names: Sequence[str] | None, kind: str = "mean"
+) -> Sequence[str]:
+    """The variables to predict; by default, the observed ones."""
+    if var_names is None and kind == "mean" and (design := DESIGNS.get(problem.graph)):
+        return [design.mean]
     names = list(problem.graph.observed) if var_names is None else names_in(var_names)
     known = [*problem.graph.observed, *problem.reported, *problem.unlisted]
     if not names or set(names) - set(known):
@@ -98,7 +142,7 @@ def _names(problem: Problem, var_names: Sequence[str] | None) -> Sequence[str]:
     return names
 
 
-def _mean(solution: Solution, forecast: Forecast) -> Quantity:
+def mean_quantity(solution: Solution, forecast: Forecast) -> Quantity:
     factory = factory_for(forecast.binding, solution.problem.parameters)
     shape = factory.values.shape(forecast.mean)
     labels, term = forecast.labels(shape), factory.term(forecast.mean)
@@ -114,7 +158,7 @@ def _means(
     rng: np.random.Generator,
 ) -> pd.DataFrame:
     if forecast.mean is not None:
-        return using.tabulate([_mean(solution, forecast)], ci_prob)
+        return using.tabulate([mean_quantity(solution, forecast)], ci_prob)
     term = SimulatedMean(solution, forecast, rng)
     quantity = Quantity(solution, forecast.labels(forecast.shape), term)
     quantity = quantity.within(0 if term.is_positive else -np.inf, np.inf)
@@ -159,7 +203,7 @@ def _centre(solution: Solution, forecast: Forecast, draws: Array) -> tuple[Array
                 return np.angle(np.exp(1j * draws).sum(0)), False
             if not has_no_mean(draws):
                 return draws.mean(0), False
-        elif (own := _mean(solution, forecast)).term.count == forecast.size:  # not classes
+        elif (own := mean_quantity(solution, forecast)).term.count == forecast.size:  # not classes
             reading = own.read()
             return reading.estimate, reading.at_limit
     return np.quantile(draws, 0.5, axis=0, method="inverted_cdf").astype(float), False

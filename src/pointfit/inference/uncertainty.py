@@ -147,6 +147,13 @@ class Uncertainty(ABC):
         """The second degrees of freedom of an F test of the rows; None for a chi-squared test."""
         return None
 
+    def root(self, quantity: Quantity) -> Array:
+        """A matrix R whose R R' is the covariance of the rows, for simultaneous intervals."""
+        raise ModelError(
+            "Adjusted contrasts need the correlations of the estimates. Give `using` the result "
+            "of pf.covariance or pf.bootstrap."
+        )
+
     def tabulate(self, quantities: list[Quantity], ci_prob: float | None) -> pd.DataFrame:
         frames, ci_prob = [], self.ci_prob if ci_prob is None else ci_prob
         for quantity in quantities:

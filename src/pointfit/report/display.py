@@ -57,16 +57,23 @@ def _header(fit: Fit) -> dict[str, str]:
     return {key: str(line) for key, line in lines.items() if line}
 
 
-def _body(fit: Fit) -> tuple[pd.DataFrame, list[str]]:
-    """The table, and a note of anything that it leaves out."""
+def _printed_names(fit: Fit) -> list[str]:
     names = default_names(fit, effects=False, largest=_SHORT)
     # PyMC reports a packed Cholesky factor a second time, as scales and correlations.
     names = [name for name in names if not {f"{name}_stds", f"{name}_corr"} <= set(names)]
-    names.sort(key=lambda name: _is_correlation(fit, name))
+    return sorted(names, key=lambda name: _is_correlation(fit, name))
+
+
+def printed_labels(fit: Fit) -> list[str]:
+    return [label for name in _printed_names(fit) for label in _distinct_labels(fit, name)]
+
+
+def _body(fit: Fit) -> tuple[pd.DataFrame, list[str]]:
+    """The table, and a note of anything that it leaves out."""
+    names = _printed_names(fit)
     rest = [str(name) for name in fit.estimate if name not in names]
     note = f"Not shown: {listing(rest)}. See pf.summary(fit, var_names=...)."
-    shown = [label for name in names for label in _distinct_labels(fit, name)]
-    return summary(fit, var_names=shown), [note] if rest else []
+    return summary(fit, var_names=printed_labels(fit)), [note] if rest else []
 
 
 def _is_correlation(fit: Fit, name: str) -> bool:

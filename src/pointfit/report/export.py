@@ -22,6 +22,7 @@ from pointfit.inference.draws import (
 )
 from pointfit.inference.quantities import resolve
 from pointfit.inference.uncertainty import Uncertainty
+from pointfit.model.formula.design import DESIGNS
 from pointfit.model.inputs.labels import Axes, as_dataset
 from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.types import Array
@@ -110,6 +111,8 @@ def drawn_groups(
     solution, using = fit.solution("pf.to_arviz with these options"), chosen(fit, using)
     problem, rng = solution.problem, generator(random_seed)
     names = usual_names(problem) if var_names is None else _known(var_names, problem.reported)
+    if (design := DESIGNS.get(problem.graph)) and var_names is None:
+        names = list(dict.fromkeys([*names, *design.needed]))
     require_room(draws, len(solution.x))
     with progress("Drawing", True):
         if isinstance(using, Bootstrap):
@@ -130,6 +133,10 @@ def drawn_groups(
         else:
             points = _possible_points(problem, using, draws, rng)
             posterior = approximate_posterior(solution, points, names)
+        if design:  # Bambi reads the groups from the last axis
+            posterior = posterior.transpose(
+                ..., *(d for d in posterior.dims if "__factor_dim" in str(d))
+            )
         groups = {"posterior": posterior}
         if log_likelihood:
             groups["log_likelihood"] = pointwise_loglik(problem, points)

@@ -15,6 +15,7 @@ from scipy import sparse
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import FitError, ModelError, listing
 from pointfit.maximisation import refit
+from pointfit.model.formula.entry import pymc_model
 from pointfit.model.inputs.arguments import by_name
 from pointfit.model.inputs.frames import read_numbers
 from pointfit.model.inputs.labels import Axes, as_dataset
@@ -127,8 +128,7 @@ def revive(saved: Fit, model: pm.Model, data: object, weights: object) -> Fit:
     """The saved numbers, with the state that certifying the saved point gives."""
     state = saved.stored[_STATE]
     facts = json.loads(state.attrs["facts"])
-    if not isinstance(model, pm.Model):
-        raise ModelError(f"`model` must be a pymc.Model, not a {type(model).__name__}.")
+    model = pymc_model(model, data)
     graph = read_model(model)
     kept = by_name(saved.stored.get(OWN_DATA))
     # The file lists all that differed from the model, so the containers behind a response did not.

@@ -13,6 +13,7 @@ import xarray as xr
 
 from pointfit.errors import Finding, ModelError
 from pointfit.inference.draws import usual_names
+from pointfit.model.formula.design import DESIGNS
 from pointfit.objective.fingerprint import Fingerprint
 from pointfit.optimize.progress import progress
 from pointfit.report import netcdf
@@ -89,7 +90,9 @@ def _fresh_groups(
 ) -> dict[str, xr.Dataset]:
     solution = fit.solution("pf.save")
     groups = snapshot(solution) | (data_groups(solution.problem) if with_data else {})
-    drawn = [name for name in usual_names(solution.problem) if name in names]
+    design = DESIGNS.get(solution.problem.graph)
+    usual = {*usual_names(solution.problem), *(design.needed if design else ())}
+    drawn = [name for name in names if name in usual]
     size = max(sum(fit.estimate[name].size for name in drawn), len(solution.x), 1)
     count = draws or int(np.clip(_DRAWN_VALUES // size, 1, _USUAL_DRAWS))
     # A fit with no usable approximation is still worth keeping; to_arviz says what is missing.
@@ -118,7 +121,7 @@ def load(
 
     Parameters
     ----------
-    model : pymc.Model, optional
+    model : pymc.Model or bambi.Model, optional
         Without it, the fit prints, summarises and exports. With it, the fit does everything,
         once the model has been shown to have the same objective and the same maximum.
     data : dict, optional

@@ -150,7 +150,7 @@ class Forecast:
         """New rows go by their positions; all else keeps the model's coordinates."""
         declared = enumerate(self.graph.dims.get(self.name, ()))
         dims = tuple(None if axis in self._new_axes else dim for axis, dim in declared)
-        dims += (None,) * (len(shape) - len(dims))
+        dims += (f"{self.name}_dim",) * (len(shape) - len(dims))  # Bambi's name for the classes
         return Axes.of(self.name, shape, dims, self.binding.coords).labels
 
     def _resized(self, *leading: int) -> Variable:
@@ -241,10 +241,10 @@ def parameters_of(rv: Variable) -> Iterator[Variable]:
             yield source
 
 
-def _has_loop(graphs: Sequence[Variable]) -> bool:
+def has_loop(graphs: Sequence[Variable]) -> bool:
     ops = [var.owner.op for var in ancestors(graphs) if var.owner]
     inner = (op.inner_outputs for op in ops if isinstance(op, OpFromGraph))
-    return any(isinstance(op, Scan) for op in ops) or any(map(_has_loop, inner))
+    return any(isinstance(op, Scan) for op in ops) or any(map(has_loop, inner))
 
 
 @node_rewriter([OpFromGraph])
@@ -252,13 +252,20 @@ def _inline(graph: FunctionGraph, node: Apply) -> Sequence[Variable]:
     return inlined(node)
 
 
+def flattened(var: Variable) -> Variable:
+    """A copy with every inner graph written out, except the body of a loop."""
+    with building():
+        return rewrite_graph(var, include=(), custom_rewrite=out2in(_inline), clone=True)
+
+
 def without_histories(draws: Variable) -> Variable:
     """The same draws from loops that keep only the steps that are used.
 
     As PyMC builds it, a rejection sampler sets aside room for 10,000 tries at each value.
     """
-    if not _has_loop([draws]):
+    if not has_loop([draws]):
         return draws
     with building():
-        flat = rewrite_graph(draws, include=(), custom_rewrite=out2in(_inline), clone=True)
-        return rewrite_graph(flat, include=("ShapeOpt", "canonicalize", "scan_save_mem"))
+        return rewrite_graph(
+            flattened(draws), include=("ShapeOpt", "canonicalize", "scan_save_mem")
+        )

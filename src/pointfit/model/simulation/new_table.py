@@ -197,6 +197,13 @@ class NewTable:
         )
 
 
+class ChangedTable(NewTable):
+    """The fitted rows with some columns changed. Whatever is not given stays as it was."""
+
+    def require_whole_rows(self, name: str, rows: NewRows) -> None:
+        """The rows are the same ones, so they cannot be mixed up."""
+
+
 def _close(a: Array, b: Array, scale: Array) -> Array:
     """For each row."""
     finite = np.asarray(scale, float)[np.isfinite(scale)]

@@ -1,0 +1,90 @@
+"""The distribution function of each step of a series, given the steps before it.
+
+PyMC derives a series' density by solving each step for its random input, given the observed past.
+The same derivation gives any other function of that input, if the input's "density" is made to be
+that function. Whatever Jacobian PyMC adds is found by a further derivation with a function of zero.
+"""
+
+from collections.abc import Callable
+
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.logprob.abstract import _logcdf, _logprob
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace
+from pytensor.scan.op import Scan
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.op import RandomVariable
+
+from pointfit.model.rewrites import remade
+from pointfit.model.simulation.forecast import flattened
+
+type Reading = Callable[..., TensorVariable]
+
+
+class _Probe(RandomVariable):
+    """Stands in for a scalar random variable, with `reading` as its density. It is never drawn."""
+
+    __props__ = (*RandomVariable.__props__, "source", "reading")
+
+    def __init__(self, source: RandomVariable, reading: Reading) -> None:
+        super().__init__(name=source.name, signature=source.signature, dtype=source.dtype)
+        self.source, self.reading = source, reading
+
+
+@_logprob.register(_Probe)
+def _read(
+    op: _Probe,
+    values: list[Variable],
+    rng: Variable,
+    size: Variable,
+    *parameters: Variable,
+    **_: object,
+) -> TensorVariable:
+    return op.reading(op.source, values[0], rng, size, *parameters)
+
+
+def _at_most(op: RandomVariable, value: TensorVariable, *inputs: Variable) -> TensorVariable:
+    return _logcdf(op, value, *inputs)
+
+
+def _less(op: RandomVariable, value: TensorVariable, *inputs: Variable) -> TensorVariable:
+    return _logcdf(op, value - 1, *inputs)
+
+
+def _nothing(op: RandomVariable, value: TensorVariable, *inputs: Variable) -> TensorVariable:
+    return pt.zeros_like(value, dtype="float64")
+
+
+def _probed(graphs: list[Variable], reading: Reading) -> list[Variable]:
+    def swap(old: Variable, new: Variable) -> Variable:
+        op, node = new.owner.op, new.owner
+        if node not in made:
+            made[node] = node
+            if isinstance(op, RandomVariable) and not op.ndim_supp:
+                made[node] = _Probe(op, reading).make_node(*node.inputs)
+            elif isinstance(op, Scan):
+                inputs = [var.type() for var in op.inner_inputs]
+                outputs = clone_replace(
+                    op.inner_outputs, dict(zip(op.inner_inputs, inputs, strict=True))
+                )
+                made[node] = Scan(
+                    inputs, _probed(outputs, reading), op.info, mode=op.mode
+                ).make_node(*node.inputs)
+        return made[node].outputs[new.index]
+
+    made: dict[object, object] = {}
+    return remade(graphs, swap)
+
+
+def one_step_logcdf(rv: Variable, value: TensorVariable) -> TensorVariable:
+    """log P(Y_t < y_t | past) and log P(Y_t <= y_t | past), along a first axis."""
+    flat = flattened(rv)
+
+    def derived(reading: Reading) -> TensorVariable:
+        return pm.logp(_probed([flat], reading)[0], value, warn_rvs=False)
+
+    if value.dtype.startswith("int"):
+        return pt.stack([derived(_less), derived(_at_most)])
+    level = derived(_at_most) - derived(_nothing)
+    return pt.stack([level, level])
