@@ -147,9 +147,11 @@ class Solution:
 
     def _moves_nearby(self, term: Term, estimate: Array) -> Array:
         """A step function has no slope, which does not make it certain."""
-        steps = 2 * self.covariance.draw(np.random.default_rng(0), 16)
-        nearby = term.rows_of_many(self.on_constraints(self.x + steps))
-        return ~np.isclose(nearby, estimate, 1e-9, 1e-12).all(0)
+        return ~np.isclose(term.rows_of_many(self._nearby), estimate, 1e-9, 1e-12).all(0)
+
+    @cached_property
+    def _nearby(self) -> Array:
+        return self.on_constraints(self.x + 2 * self.covariance.draw(np.random.default_rng(0), 16))
 
     @cached_property
     def degeneracy(self) -> Degeneracy:

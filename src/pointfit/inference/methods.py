@@ -57,13 +57,21 @@ NEWEY_WEST = Method(
 )
 
 _LEAVING_OUT = (needs.in_memory, needs.residual_variation, needs.no_kinks, needs.independent_rows)
-JACKKNIFE = Method("A jackknife", (*_LEAVING_OUT, needs.known_units), "Use pf.bootstrap.")
+JACKKNIFE = Method(
+    "A jackknife",
+    (*_LEAVING_OUT, needs.exchangeable_units, needs.known_units),
+    'Use pf.bootstrap, or kind="sandwich".',
+)
 CLUSTER_JACKKNIFE = Method(JACKKNIFE.subject, _LEAVING_OUT, JACKKNIFE.instead)
 
 PROFILE = Method("A profile", (needs.true_likelihood, needs.residual_variation))
 
 _RESAMPLING = (needs.residual_variation, needs.no_effects, needs.independent_rows)
-CASE_BOOTSTRAP = Method("A bootstrap of cases", (*_RESAMPLING, needs.known_units), WITHOUT_UNITS)
+CASE_BOOTSTRAP = Method(
+    "A bootstrap of cases",
+    (*_RESAMPLING, needs.exchangeable_units, needs.known_units),
+    WITHOUT_UNITS,
+)
 CLUSTER_BOOTSTRAP = Method("A bootstrap of clusters", _RESAMPLING, WITHOUT_UNITS)
 PARAMETRIC_BOOTSTRAP = Method(
     "A parametric bootstrap",

@@ -69,6 +69,16 @@ def independent_rows(fit: Fit) -> str | None:
     return None
 
 
+def exchangeable_units(fit: Fit) -> str | None:
+    """The units are not the steps of a series."""
+    if not (ordered := _solution(fit).problem.assembly.ordered):
+        return None
+    return (
+        f"needs units that may come in any order, and those of `{ordered[0]}` are the steps of a "
+        "series, each given the ones before it."
+    )
+
+
 def known_units(fit: Fit) -> str | None:
     """The model shows which observed variables share their rows."""
     doubt = _solution(fit).problem.assembly.layout.doubt

@@ -11,7 +11,6 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.abstract import _logcdf, _logprob
 from pytensor.graph.basic import Variable
-from pytensor.graph.replace import clone_replace
 from pytensor.scan.op import Scan
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
@@ -64,13 +63,9 @@ def _probed(graphs: list[Variable], reading: Reading) -> list[Variable]:
             if isinstance(op, RandomVariable) and not op.ndim_supp:
                 made[node] = _Probe(op, reading).make_node(*node.inputs)
             elif isinstance(op, Scan):
-                inputs = [var.type() for var in op.inner_inputs]
-                outputs = clone_replace(
-                    op.inner_outputs, dict(zip(op.inner_inputs, inputs, strict=True))
-                )
-                made[node] = Scan(
-                    inputs, _probed(outputs, reading), op.info, mode=op.mode
-                ).make_node(*node.inputs)
+                body = op.fgraph.unfreeze()
+                loop = Scan(body.inputs, _probed(body.outputs, reading), op.info, mode=op.mode)
+                made[node] = loop.make_node(*node.inputs)
         return made[node].outputs[new.index]
 
     made: dict[object, object] = {}
