@@ -13,6 +13,7 @@ from pointfit.numerics.types import Array
 from pointfit.objective.joint import Joint, Part
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.piecewise import has_kinks
+from pointfit.terms.composite import is_flat
 from pointfit.terms.mixture import Mixture
 from pointfit.terms.mixture_route import Shortcut
 
@@ -37,8 +38,11 @@ def has_twins(restricted: RestrictedObjective, x: Array) -> bool:
 
 
 def _expected(joint: Joint, mixtures: dict[Part, Mixture], x: Array) -> Joint:
-    """The E-step: each mixture is replaced by its expected complete-data density."""
-    parts = [part for part in joint.parts if part not in mixtures]
+    """The E-step: each mixture is replaced by its expected complete-data density.
+
+    Terms that only mark a support are left out, since the result is checked against the whole.
+    """
+    parts = [part for part in joint.parts if part not in mixtures and not is_flat(part.term)]
     weights = [np.ones(joint.count) if joint.weights is None else joint.weights]
     for part, mixture in mixtures.items():
         for term, loads in mixture.complete_data(x, part.row_weights(joint.weights)):

@@ -90,11 +90,15 @@ class LocationOrScale:
 
     def is_astray(self, x: Array) -> Array:
         """Which elements lie far outside the data, or have an implausible width for them."""
-        values, table = self.read(x), self.role.table
+        values = self.read(x)
         if self.role.power:
             share = np.abs(values) ** (1 / self.role.power) / self.spread
             return ~((share > _PLAUSIBLE_WIDTHS[0]) & (share < _PLAUSIBLE_WIDTHS[1]))
-        return ~(np.abs(values - table.mean(0)) < np.ptp(table, axis=0))
+        return ~(np.abs(values - self._extent[0]) < self._extent[1])
+
+    @cached_property
+    def _extent(self) -> tuple[Array, Array]:
+        return self.role.table.mean(0), np.ptp(self.role.table, axis=0)
 
 
 class Layout:

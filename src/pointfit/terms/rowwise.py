@@ -8,7 +8,7 @@ import numpy as np
 
 from pointfit.algebra.expression import Expr
 from pointfit.algebra.kernel import Key, kernel_for
-from pointfit.algebra.shape import is_concave
+from pointfit.algebra.shape import is_concave, where_possible
 from pointfit.numerics.types import (
     DIFFERENCED,
     EXACT,
@@ -71,7 +71,8 @@ class RowTerm(Term):
 
     @cached_property
     def depends(self) -> Array:  # type: ignore[override]
-        return np.unique(np.concatenate([self._positions, *(d.index for d in self.designs)]))
+        read = np.concatenate([self._positions, *(design.index for design in self.designs)])
+        return np.flatnonzero(np.bincount(read))
 
     @property
     def precision(self) -> float:
@@ -80,6 +81,11 @@ class RowTerm(Term):
     @property
     def is_concave(self) -> bool:
         return is_concave(self.formula)
+
+    @cached_property
+    def _is_level(self) -> bool:
+        """As for a term that only marks the edge of a support."""
+        return not where_possible(self.formula).unknowns
 
     def with_formula(self, formula: Expr) -> "RowTerm":
         return RowTerm(formula, self.columns, self.scalars, self.designs, self.count, self.size)
@@ -170,6 +176,9 @@ class RowTerm(Term):
     def evaluate(
         self, x: Array, order: int, weights: Array | None = None, basis: Array | None = None
     ) -> Derivatives:
+        if order and basis is None and x.ndim == 1 and self._is_level:
+            zeros = np.zeros(self.size), assemble([], self.size)
+            return Derivatives(self._evaluate(x, 0, weights, None).value, *zeros[:order])
         if (
             order == 2
             and basis is None
