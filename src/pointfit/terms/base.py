@@ -58,14 +58,19 @@ def assemble(blocks: list[Block], size: int, batch: tuple[int, ...] = ()) -> Mat
             if mirrored:
                 hessian[_grid(cols, rows)] += values.swapaxes(-1, -2)
         return hessian
-    entries = [(np.empty(0), np.empty(0, int), np.empty(0, int))]
-    for rows, cols, values, mirrored in blocks:
-        part = sparse.coo_array(values)
-        entries.append((part.data, rows[part.row], cols[part.col]))
-        if mirrored:
-            entries.append((part.data, cols[part.col], rows[part.row]))
-    data, i, j = map(np.concatenate, zip(*entries, strict=True))
-    return sparse.csr_array((data, (i, j)), shape=(size, size))
+    parts = [_placed(block, size) for block in blocks]
+    parts += [part.T.tocsr() for part, block in zip(parts, blocks, strict=True) if block.mirrored]
+    return sum(sorted(parts, key=lambda part: part.nnz), sparse.csr_array((size, size)))
+
+
+def _placed(block: Block, size: int) -> Matrix:
+    """The block in a matrix of the whole size, with no sorting of its entries."""
+    part, lengths = sparse.csr_array(block.values), np.zeros(size + 1, np.int64)
+    lengths[block.rows + 1] = np.diff(part.indptr)
+    if (np.diff(block.rows) < 0).any():
+        part = part[np.argsort(block.rows)]
+    cols, starts = (own.astype(part.indptr.dtype) for own in (block.cols, np.cumsum(lengths)))
+    return sparse.csr_array((part.data, cols[part.indices], starts), (size, size))
 
 
 def widened(local: Matrix, index: Array, size: int) -> Matrix:
