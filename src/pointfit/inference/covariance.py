@@ -215,7 +215,8 @@ def covariance(
         raise ModelError("`lags` needs plain rows in time order, with no `cluster`.")
     require_draws(draws)
     solution = methods.OBSERVED_INFORMATION.check(fit)
-    if kind == "observed" or solution.maximum.exact_fit or not len(solution.smooth.free):
+    is_known = not len(solution.smooth.free) and not (kind == "jackknife" and fit.t_df)
+    if kind == "observed" or solution.maximum.exact_fit or is_known:
         return Covariance(fit, _own_kind(fit) if kind == "observed" else kind)
     with progress("Covariance", progressbar):
         _method(kind, cluster, lags).require_needs(fit)

@@ -127,7 +127,8 @@ class Covariates(Mapping[str, Covariate]):
             terms = (term for term in design.groups.values() if term.columns - set(names))
             return frozenset(name for term in terms for name in term.effects)
         own, axes = {graph.containers[self[name].container] for name in names}, axis_map(graph)
-        found, kept = set(), set()
+        found: set[str] = set()
+        kept: set[str] = set()
         for table, _, index in self._picks():
             is_own = not own.isdisjoint(ancestors([index]))
             (kept if is_own else found).update(graph.unknowns_behind([table]))

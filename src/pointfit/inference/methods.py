@@ -91,7 +91,7 @@ PREDICTION_OF_RESPONSES = Method(
 
 AVERAGES = Method("An average of predictions", (needs.in_memory, needs.nothing_summed))
 
-RESIDUALS = Method("pf.residuals", (needs.in_memory, needs.observed_variable, needs.nothing_summed))
+RESIDUALS = Method("pf.residuals", (needs.in_memory, needs.observed_variable))
 SIMULATION = Method("pf.simulate", (*_SIMULATION, needs.observed_variable))
 
 ANOVA = Method("pf.anova", (needs.in_memory, needs.nothing_summed), "Use pf.wald_test.")

@@ -113,7 +113,7 @@ def _of_frame(
     """Through a formula's design. Each row takes as new the groups that the fit has not seen."""
     graph = problem.graph
     read = set(ancestors([graph.variables[name]]))
-    idle = {term.index for term in design.groups.values() if groups.issuperset(term.effects)}
+    idle = {term.container for term in design.groups.values() if groups.issuperset(term.effects)}
     wanted = [own for own in design.sources if graph.containers[own] in read]
     containers = design.containers(frame, [own for own in wanted if own not in idle])
     count = design.count(frame)

@@ -4,26 +4,33 @@ An observation y becomes the normal quantile of a uniform draw between P(Y < y) 
 two differ where y has a probability of its own: a count, a censored time, the zero of a hurdle.
 """
 
+from collections.abc import Callable, Iterable
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 from scipy import special
 
 from pointfit.errors import ModelError
+from pointfit.model.building import building
 from pointfit.model.simulation.one_step import one_step_logcdf
-from pointfit.model.simulation.response import Response
+from pointfit.model.simulation.response import UNDERIVABLE, Response
 from pointfit.numerics.types import Array
 
-_RANK_DRAWS = 500  # among which an observation is ranked, where there is no distribution function
+type Rows = Callable[[Variable], Array]
+
+RANK_DRAWS = 500  # among which an observation is ranked, where there is no distribution function
 _FAR = 1e-6  # upper tail beyond which 1 - F has lost too many digits
 _LAST = 1e-16  # the tail that is reported where a distribution function has rounded to 1
 _MOST_WHITENED = 2e7  # entries in the precision matrices of all the rows
 _LINEAR = 1e-6  # relative departure of a gradient from a straight line that is only rounding
 
 
-def quantile_residuals(response: Response, rng: np.random.Generator) -> Array:
+def quantile_residuals(response: Response, rows: Rows, rng: np.random.Generator) -> Array:
+    """`rows` evaluates a graph at the response's point, with any loop in it compiled."""
     if response.is_series:
-        found = _one_step_ahead(response, rng)
+        found = _one_step_ahead(response, rows, rng)
     elif response.support_axes:
         found = _whitened(response, rng)
     else:
@@ -33,10 +40,10 @@ def quantile_residuals(response: Response, rng: np.random.Generator) -> Array:
             f"The distribution of each step of `{response.name}`, given those before it, cannot be "
             "read from its graph. Compare it with pf.simulate instead."
         )
-    return _ranked(response, rng) if found is None else found
+    return ranked(response.values, response.draws(RANK_DRAWS, rng), rng) if found is None else found
 
 
-def _between(low: Array, high: Array, share: Array) -> Array:
+def _between(low: Array, high: Array, share: Array | float) -> Array:
     """The log of a point that share of the way between two probabilities, given as logs."""
     return np.logaddexp(np.log(share) + high, np.log1p(-share) + np.minimum(low, high))
 
@@ -59,15 +66,18 @@ def _exact(response: Response, rng: np.random.Generator) -> Array | None:
     return np.nan_to_num(found, posinf=-special.ndtri(_LAST), neginf=special.ndtri(_LAST))
 
 
-def _one_step_ahead(response: Response, rng: np.random.Generator) -> Array | None:
-    def levels(value: pt.TensorVariable) -> pt.TensorVariable:
-        return one_step_logcdf(response.rv, value)
-
-    if (function := response.function(levels)) is None:
+def _one_step_ahead(response: Response, rows: Rows, rng: np.random.Generator) -> Array | None:
+    y, binding = response.values, response.binding
+    value, known = binding.graph.observed[response.name].value, binding.evaluator(response.point)
+    try:
+        with building():
+            graphs = list(map(response.in_values, one_step_logcdf(response.rv, value, known)))
+    except UNDERIVABLE:
         return None
-    low, high = function(response.values)
-    if high.shape != response.values.shape:
+    if any(known.shape(graph) != y.shape for graph in graphs):
         return None
+    levels = [rows(graph).reshape(y.shape) for graph in graphs]
+    low, high = levels[0], levels[-1]
     found = special.ndtri_exp(np.minimum(_between(low, high, rng.random(high.shape)), 0))
     return np.nan_to_num(found, nan=np.nan, posinf=-special.ndtri(_LAST))
 
@@ -100,11 +110,10 @@ def _whitened(response: Response, rng: np.random.Generator) -> Array | None:
     return -np.einsum("...ij,...i->...j", root, here)
 
 
-def _ranked(response: Response, rng: np.random.Generator) -> Array:
+def ranked(y: Array, blocks: Iterable[Array], rng: np.random.Generator) -> Array:
     """The observation's rank among simulated ones, with ties broken at random, is uniform."""
-    y = response.values
     below, equal, count = np.zeros(y.shape), np.zeros(y.shape), 0
-    for block in response.draws(_RANK_DRAWS, rng):
+    for block in blocks:
         below, equal, count = (
             below + (block < y).sum(0),
             equal + (block == y).sum(0),

@@ -1,6 +1,6 @@
 """Checks of a fit against its data: residuals, simulated responses and influence."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from pointfit.fit import Seed, generator
 from pointfit.inference import methods
 from pointfit.inference.draws import require_room
 from pointfit.inference.jackknife import changes
-from pointfit.inference.quantile_residuals import quantile_residuals
+from pointfit.inference.quantile_residuals import RANK_DRAWS, quantile_residuals, ranked
 from pointfit.model.inputs.labels import Axes, as_dataset
 from pointfit.model.simulation.forecast import Forecast
 from pointfit.model.simulation.new_table import NewTable
@@ -35,8 +35,35 @@ def _labelled(
     return as_dataset(axes, values, leading)
 
 
+def _is_summed(problem: Problem) -> bool:
+    return any(problem.graph.unknowns[name].is_discrete for name in problem.integrated_names)
+
+
+def _simulated(solution: Solution, name: str, rng: np.random.Generator) -> Iterator[Array]:
+    """Blocks of one data set each, with the discrete unknowns drawn anew."""
+    return (solution.problem.simulate(solution.x, rng)[name][None] for _ in range(RANK_DRAWS))
+
+
+def _simulated_moments(solution: Solution, name: str) -> tuple[Array, Array]:
+    y = solution.problem.binding.responses[name]
+    gaps = (own[0] - y * 1.0 for own in _simulated(solution, name, generator(None)))
+    first, second = sum(np.array([gap, gap**2]) for gap in gaps) / np.array(RANK_DRAWS)
+    return y + first, second - first**2
+
+
+def _marginal(solution: Solution, name: str, kind: str, rng: np.random.Generator) -> Array:
+    """Discrete unknowns that were summed out have no values, so the residuals are simulated."""
+    y = solution.problem.binding.responses[name]
+    if kind == "quantile":
+        return ranked(y, _simulated(solution, name, rng), rng)
+    mean, variance = _simulated_moments(solution, name)
+    return (y - mean) / (np.sqrt(variance) if kind == "pearson" else 1)
+
+
 def fitted_mean(solution: Solution, name: str, centred: Collection[str] = ()) -> Array:
     """Of each observation, with any effects at their modes unless they are `centred`."""
+    if _is_summed(solution.problem):
+        return _simulated_moments(solution, name)[0]
     binding, point = solution.problem.binding, solution.problem.parameters.values(solution.x)
     if not binding.graph.observed[name].present:
         forecast = Forecast(NewTable(binding, None, point), name, frozenset(centred))
@@ -64,6 +91,10 @@ def residuals(fit: Fit, kind: str = "quantile", random_seed: Seed = None) -> xr.
         raise ModelError(f"`kind` must be one of {', '.join(_KINDS)}, not {kind!r}.")
     problem, x, found = solution.problem, solution.x, {}
     with progress("Residuals", True):
+        if _is_summed(problem):
+            return _labelled(
+                problem, {n: _marginal(solution, n, kind, rng) for n in problem.graph.observed}
+            )
         if kind == "quantile" and effect_names(problem):
             # Modes follow their rows too closely. A draw from the effects' conditional
             # distribution is as good as their true values.
@@ -71,7 +102,7 @@ def residuals(fit: Fit, kind: str = "quantile", random_seed: Seed = None) -> xr.
         for name, y in problem.binding.responses.items():
             response = Response(problem.binding, name, problem.parameters.values(x))
             if kind == "quantile":
-                found[name] = quantile_residuals(response, rng)
+                found[name] = quantile_residuals(response, lambda g: problem.term(g).rows(x), rng)
                 continue
             if response.is_series:
                 raise ModelError(f'`{name}` is a series, so its residuals must be "quantile" ones.')

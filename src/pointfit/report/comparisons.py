@@ -139,7 +139,8 @@ def _tables(results: Mapping[Any, Any], var_names: Any, ci_prob: float) -> dict[
 
 def _usual(results: Sequence[Any]) -> list[str]:
     fits = [getattr(result, "fit", result) for result in results]
-    names = [name for fit in fits if isinstance(fit, Fit) for name in fit.description.parameters]
+    about = [fit.description for fit in fits if isinstance(fit, Fit)]
+    names = [name for own in about for name in (*own.coefficients, *own.parameters)]
     return list(dict.fromkeys(names or [str(n) for result in results for n in sample_of(result)]))
 
 

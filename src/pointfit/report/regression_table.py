@@ -107,7 +107,7 @@ def table(
     wanted = None if var_names is None else names_in(var_names)
     if unknown := [s for s in wanted or () if not any(_has(fit, s) for fit in fits.values())]:
         raise ModelError(f"`var_names` names {listing(unknown)}, which none of the fits has.")
-    columns, ratios = {}, set()
+    columns, ratios = {}, set[str]()
     for name, fit in fits.items():
         labels = printed_labels(fit) if wanted is None else [s for s in wanted if _has(fit, s)]
         rows, unbounded = (

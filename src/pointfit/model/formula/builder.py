@@ -233,7 +233,7 @@ class _Response(terms.ResponseTerm):
     def robustify_dims(self, backend: PyMCModel, kwargs: dict[str, object]) -> dict[str, object]:
         own = self.term.term
         if own.kind == "proportion" and isinstance(trials := kwargs.get("n"), np.ndarray):
-            column = getattr(own.components[0].call.args[1], "name", None)
+            column = getattr(own.components[0].call.args[1], "name", "")
             columns = frozenset({column}).intersection(self.design.frame)
             source = Source(columns, own.eval_new_data)
             kwargs["n"] = _container(self.design, "trials_data", source, trials)

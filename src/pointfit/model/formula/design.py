@@ -31,7 +31,7 @@ class GroupTerm(NamedTuple):
     """A term such as `x|g`: its free variables, its index container and the columns of `g`."""
 
     effects: tuple[str, ...]
-    index: str
+    container: str  # of each row's group
     columns: frozenset[str]
 
 
@@ -99,11 +99,11 @@ class Design:
 
     def unseen(self, containers: Mapping[str, Array]) -> dict[str, Array]:
         """For each effect, the rows that belong to a group which was not fitted."""
-        terms = (term for term in self.groups.values() if term.index in containers)
-        return {name: containers[term.index] < 0 for term in terms for name in term.effects}
+        terms = (term for term in self.groups.values() if term.container in containers)
+        return {name: containers[term.container] < 0 for term in terms for name in term.effects}
 
     def with_any_group(self, containers: Mapping[str, Array]) -> dict[str, Array]:
-        indices = {term.index for term in self.groups.values()}
+        indices = {term.container for term in self.groups.values()}
         return {n: np.maximum(own, 0) if n in indices else own for n, own in containers.items()}
 
 

@@ -7,16 +7,20 @@ that function. Whatever Jacobian PyMC adds is found by a further derivation with
 
 from collections.abc import Callable
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.abstract import _logcdf, _logprob
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.scan.op import Scan
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.basic import Join
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 
+from pointfit.model.evaluation.evaluator import Evaluator
 from pointfit.model.rewrites import remade
-from pointfit.model.simulation.forecast import flattened
+from pointfit.model.simulation.forecast import flattened, has_loop
 
 type Reading = Callable[..., TensorVariable]
 
@@ -68,18 +72,46 @@ def _probed(graphs: list[Variable], reading: Reading) -> list[Variable]:
                 made[node] = loop.make_node(*node.inputs)
         return made[node].outputs[new.index]
 
-    made: dict[object, object] = {}
+    made: dict[Apply, Apply] = {}
     return remade(graphs, swap)
 
 
-def one_step_logcdf(rv: Variable, value: TensorVariable) -> TensorVariable:
-    """log P(Y_t < y_t | past) and log P(Y_t <= y_t | past), along a first axis."""
+def _derived(series: Variable, value: TensorVariable, values: Evaluator) -> TensorVariable:
+    """PyMC's derivation, which is given a start and the loop that follows it one at a time."""
+    op, inputs = series.owner.op, series.owner.inputs
+    if isinstance(op, DimShuffle) and sorted(op.shuffle) == list(range(series.ndim)):
+        inner = value.dimshuffle(np.argsort(op.shuffle).tolist())
+        return _derived(inputs[0], inner, values).dimshuffle(op.shuffle)
+    if not (isinstance(op, Join) and has_loop([series])):
+        return pm.logp(series, value, warn_rvs=False)
+    known: dict[Variable, Variable] = {}
+    found, start = [], 0
+    for part in inputs:
+        end = start + values.shape(part)[op.axis]
+        own, start = value[(slice(None),) * op.axis + (slice(start, end),)], end
+        given = remade([part], lambda old, new: known.get(old, new))[0]
+        found.append(_derived(given, own, values))
+        while isinstance(part.owner.op, DimShuffle) and not part.owner.op.drop:
+            order = list(part.owner.op.new_order)
+            kept = [order.index(axis) for axis in range(part.owner.inputs[0].ndim)]
+            part, own = (
+                part.owner.inputs[0],
+                pt.specify_broadcastable(own, *part.owner.op.augment).dimshuffle(kept),
+            )
+        known[part] = pt.specify_shape(own, part.type.shape)
+    return pt.concatenate(found, op.axis)
+
+
+def one_step_logcdf(rv: Variable, value: TensorVariable, values: Evaluator) -> list[Variable]:
+    """log P(Y_t < y_t | past) and log P(Y_t <= y_t | past); just one if the series is continuous.
+
+    `values` has the data and parameters, which set the lengths of the parts of the series.
+    """
     flat = flattened(rv)
 
     def derived(reading: Reading) -> TensorVariable:
-        return pm.logp(_probed([flat], reading)[0], value, warn_rvs=False)
+        return _derived(_probed([flat], reading)[0], value, values)
 
     if value.dtype.startswith("int"):
-        return pt.stack([derived(_less), derived(_at_most)])
-    level = derived(_at_most) - derived(_nothing)
-    return pt.stack([level, level])
+        return [derived(_less), derived(_at_most)]
+    return [derived(_at_most) - derived(_nothing)]

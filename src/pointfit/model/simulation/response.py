@@ -1,7 +1,7 @@
 """The distribution of each observation, given the parameters and all else that it reads."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pymc as pm
@@ -23,6 +23,7 @@ from pointfit.numerics.types import Array
 
 type Function = Callable[[Array], Array]
 
+UNDERIVABLE = (NotImplementedError, RuntimeError, TypeError, ValueError)  # as PyMC may say it
 _HELD = 2_000_000  # values that are drawn at once
 _PILOT, _MOMENT_DRAWS = 21, 2000
 _MOST_COUNTS = 2000  # to each side of the median, in a sum over a discrete distribution
@@ -68,7 +69,7 @@ class Response:
         try:
             with building():
                 graph = self.in_values(build(value))
-        except (NotImplementedError, RuntimeError, TypeError, ValueError):
+        except UNDERIVABLE:
             return None
         return lambda own: self.binding.evaluator({**self.point, value: own}).value(graph)
 
@@ -127,9 +128,13 @@ class Response:
         """To a scale with no ends and back, and the log Jacobian of the way back."""
         with building():
             transform = _default_transform(self.rv.owner.op, self.rv)
-        inputs, steps = self.rv.owner.inputs, ("forward", "backward", "log_jac_det")
         found = [
-            transform and self.function(lambda z, s=step: getattr(transform, s)(z, *inputs))
-            for step in steps
+            self.function(partial(_applied, getattr(transform, step), self.rv))
+            for step in (("forward", "backward", "log_jac_det") if transform else ())
         ]
-        return found if all(found) else [np.asarray, np.asarray, np.zeros_like]
+        steps = [own for own in found if own is not None]
+        return steps if len(steps) == 3 else [np.asarray, np.asarray, np.zeros_like]
+
+
+def _applied(step: Callable[..., Variable], rv: Variable, value: Variable) -> Variable:
+    return step(value, *rv.owner.inputs)
