@@ -1,6 +1,11 @@
-"""From a problem to its `Fit`: by a full search, or from the maximum of a related fit."""
+"""From a problem to its `Fit`: by a full search, or from the maximum of a related fit.
 
-from collections.abc import Mapping
+Where effects are integrated, the search also settles the method. It measures the error of the
+present one at its maximum, and climbs again with a finer one for as long as that error matters.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,15 +13,28 @@ import numpy as np
 from pointfit.conclusion import conclude
 from pointfit.diagnose.findings import explain
 from pointfit.diagnose.hierarchy import reject_unintegrated_effects
+from pointfit.diagnose.integration_error import first_rule, measure, second_rule
+from pointfit.diagnose.integration_place import HARMLESS_GAP, HARMLESS_SHIFT, Error, Place
 from pointfit.diagnose.verdict import certify
+from pointfit.errors import Finding, FitError, listing
 from pointfit.numerics.types import Array
 from pointfit.objective.problem import Problem
+from pointfit.objective.restricted import RestrictedObjective
+from pointfit.objective.rules import Rule
 from pointfit.optimize.first_point import feasible_start, prepare, restrict_problem
 from pointfit.optimize.layout import Layout
+from pointfit.optimize.local_maxima import LocalMaxima
 from pointfit.optimize.maximum import Failure
 from pointfit.optimize.search import Outcome, Search
 from pointfit.optimize.surrogate import certify_by_surrogate
 from pointfit.result import Fit
+
+_REFUSED_SHIFT = 1.0  # SE of error that may remain in the estimates, with a finding
+_MOST_RULES = 5  # that one fit tries
+_CHORD_STEPS = 4  # with the last rule's Hessian
+_CHORD_CONVERGED = 1e-4  # decrement: near enough to a rule's maximum to measure its error
+
+type Searcher = Callable[[Problem], tuple[RestrictedObjective, Outcome]]
 
 
 def maximise(
@@ -27,14 +45,127 @@ def maximise(
     is_refit: bool,
 ) -> Fit:
     """The best maximum that the search finds."""
-    restricted, z = prepare(problem, initvals)
-    reject_unintegrated_effects(problem, restricted, restricted.point(z))
-    search = Search(restricted, Layout(problem), certify, starts, rng)
-    found = search.run(z, is_refit)
-    if not found.maxima and ((other := feasible_start(problem, restricted)) != z).any():
-        found = search.run(other)
-    problem.graph.memo["fitted"] = True
-    return conclude(problem, restricted, found)
+
+    def search(own: Problem) -> tuple[RestrictedObjective, Outcome]:
+        restricted, z = prepare(own, initvals)
+        reject_unintegrated_effects(own, restricted, restricted.point(z))
+        searcher = Search(restricted, Layout(own), certify, starts, rng)
+        found = searcher.run(z, is_refit)
+        if not found.maxima and ((other := feasible_start(own, restricted)) != z).any():
+            found = searcher.run(other)
+        own.graph.memo["fitted"] = True
+        return restricted, found
+
+    if problem.integral is not None and problem.request.quadrature is None:
+        return _with_chosen_rule(problem, search)
+    restricted, found = search(problem)
+    fit = conclude(problem, restricted, found)
+    if problem.integral is None:
+        return fit
+    return _with_doubt(fit, problem, measure(_place(problem, found), is_final=True))
+
+
+def _place(problem: Problem, found: Outcome) -> Place:
+    best = found.maxima[0]
+    assert problem.integral is not None and best.ascent.quadratic is not None
+    rule = Rule.of(problem.request)
+    return Place(problem.integral, rule, best.restricted, best.ascent.z, best.ascent.quadratic)
+
+
+def _with_chosen_rule(problem: Problem, search: Searcher) -> Fit:
+    integral = problem.integral
+    assert integral is not None
+    problem = problem.with_rule(first := first_rule(integral))
+    restricted, found = search(problem)
+    if not found.maxima and (second := second_rule(integral)) and second != first:
+        again = search(other := problem.with_rule(second))
+        if again[1].maxima:
+            problem, (restricted, found) = other, again
+    if not found.maxima:
+        raise explain(problem, found.failures[0])
+    place, is_certified = _place(problem, found), True
+    for rules_left in reversed(range(_MOST_RULES)):
+        error = measure(place, is_final=False)
+        if error.shift <= HARMLESS_SHIFT or error.better is None or not rules_left:
+            break
+        problem = problem.with_rule(error.better, place.x)
+        near = _chord_steps(problem, place) if found.maxima[0].is_regular else None
+        if is_certified := near is None:
+            found = _climb_again(problem, restricted, found, place, search, error)
+        place = near or _place(problem, found)
+    if error.shift > _REFUSED_SHIFT:
+        raise _refusal(problem, place, error)
+    if abs(error.gap) > HARMLESS_GAP:
+        problem = problem.with_rule(place.rule._replace(offset=error.gap), place.x)
+        is_certified = False
+    if not is_certified:
+        found = _climb_again(problem, restricted, found, place, search, error)
+    return _with_doubt(conclude(problem, restricted.on(problem.objective), found), problem, error)
+
+
+def _chord_steps(problem: Problem, place: Place) -> Place | None:
+    """Near the new rule's maximum by the last one's Hessian, or None if that no longer serves."""
+    restricted, z, last = place.restricted.on(problem.objective), place.z, np.inf
+    for _ in range(_CHORD_STEPS if len(z) else 0):
+        if (gradient := restricted(z, 1).gradient) is None:
+            break
+        step = place.curvature.solve(gradient)
+        decrement = float(step @ gradient)
+        if not (decrement < last / 25 and np.all(np.abs(step) < restricted.stride)):
+            break
+        z = z + step
+        if decrement**2 < _CHORD_CONVERGED * last < np.inf:
+            return replace(place, rule=Rule.of(problem.request), restricted=restricted, z=z)
+        last = decrement
+    return None
+
+
+def _climb_again(
+    problem: Problem,
+    restricted: RestrictedObjective,
+    last: Outcome,
+    place: Place,
+    search: Searcher,
+    error: Error,
+) -> Outcome:
+    """From each maximum of the last rule; and afresh, if those are no guide."""
+    restricted = restricted.on(problem.objective)
+    found = LocalMaxima(restricted)
+    for x in (place.x, *(maximum.x for maximum in last.maxima[1:])):
+        found.add(certify(restricted, x[restricted.free], last.initial))
+    best = found.best
+    if best is None or found.stuck() or (error.shift > HARMLESS_SHIFT and best.is_degenerate):
+        for maximum in search(problem)[1].maxima:
+            found.add(maximum)
+    if not found.maxima:
+        raise _refusal(problem, place, error)
+    return Outcome(found.ranked(), last.failures, last.initial)
+
+
+def _moves(error: Error) -> str:
+    if not np.isfinite(error.shift):
+        return "by an amount that cannot be measured"
+    return f"by about {error.shift:.2g} standard errors"
+
+
+def _refusal(problem: Problem, place: Place, error: Error) -> FitError:
+    return FitError(
+        f"The integral over {listing(problem.integrated_names)} cannot be made accurate enough: "
+        f"its error may move the estimates {_moves(error)}. Fit with quadrature=1 to accept "
+        "Laplace's method as it is, or sample the posterior with pm.sample.",
+        problem.natural(place.x),
+    )
+
+
+def _with_doubt(fit: Fit, problem: Problem, error: Error) -> Fit:
+    if error.shift <= HARMLESS_SHIFT:
+        return fit
+    cause = f"The error of the integral may move the estimates {_moves(error)}."
+    remedy = "Leave `quadrature` out, and the integral is made as accurate as the estimates need."
+    if problem.request.quadrature is None:
+        remedy = "No finer method is affordable here; pm.sample does without the integral."
+    doubt = Finding("approximation", tuple(problem.integrated_names), cause, remedy)
+    return replace(fit, findings=(*fit.findings, doubt))
 
 
 def refit(problem: Problem, near: Array, initial: Array) -> Fit:

@@ -79,7 +79,7 @@ def test_quadrature_against_direct_integration(centred, rng):
         pm.Binomial(
             "y", 4, logit_p=effects(pm.Flat("mu"), pm.HalfFlat("tau"), 60, centred), observed=y
         )
-        fit, rough = pf.fit(integrate=["u"], quadrature=40), pf.fit(integrate=["u"])
+        fit, rough = (pf.fit(integrate=["u"], quadrature=points) for points in (40, 1))
     z = np.linspace(-9, 9, 601)
 
     def loglik(mu, tau):
@@ -192,7 +192,7 @@ def test_exact_gradient_and_both_forms_of_correlated_slopes(rng):
         assert isinstance(marginal.effects, RowEffects)
         gradients = [own.gradient(peak.x, peak.factor, free) for own in (marginal.effects, oracle)]
         assert_allclose(*gradients, rtol=1e-5)
-    first, second = (pf.fit(model, flat=True, integrate=["u"]) for model in models)
+    first, second = (pf.fit(model, flat=True, integrate=["u"], quadrature=1) for model in models)
     assert first.loglik == pytest.approx(second.loglik, abs=1e-7)
     assert_allclose(first.se["L_stds"], second.se["L_stds"], rtol=1e-4)
 
@@ -281,7 +281,7 @@ def test_mixture_labels_are_summed_out(rng):
 
 def test_what_cannot_be_integrated_is_refused(rng):
     with pm.Model():
-        pm.Binomial("y", pm.Poisson("n", 10), pm.Uniform("p", 0, 1), observed=[3, 4])
+        pm.Laplace("y", pm.Poisson("n", 10) * pm.Flat("slope"), 1, observed=[3, 4])
         with pytest.raises(pf.ModelError, match="possible values"):
             pf.fit(integrate=["n"])
     with pm.Model():

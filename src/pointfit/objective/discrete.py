@@ -19,7 +19,7 @@ from pointfit.objective.base import Latent, NoEffects, Objective, Traits, Units
 from pointfit.objective.joint import COSTLY, Joint, Part, embedded, restrict
 from pointfit.objective.joint_model import JointModel
 from pointfit.objective.normaliser import Normaliser
-from pointfit.objective.states import MISSING_MASS, MOST_STATES, discrete_supports
+from pointfit.objective.states import MISSING_MASS, MOST_STATES
 from pointfit.terms.base import add_up, refuse_if_too_dense
 from pointfit.terms.breakpoints import Breakpoint, find_breakpoints
 
@@ -34,23 +34,11 @@ class DiscreteMarginal(Objective, Units):
     Either all rows are one block, or block i has element i of each discrete variable.
     """
 
-    def __init__(self, problem: JointModel, base: Joint, names: list[str]) -> None:
-        self.problem, self.names, parameters = problem, names, problem.parameters
-        graph = problem.graph
-        if problem.request.weights is not None:
-            raise ModelError("`weights` cannot be combined with summing out discrete unknowns.")
-        tied = [
-            n
-            for n in parameters.names
-            if set(names) & set(graph.unknowns_behind([graph.densities[n]]))
-        ]
-        if tied:
-            raise ModelError(
-                f"The prior of {listing(tied)} depends on a discrete unknown, which cannot be "
-                "summed out. Use pm.Mixture."
-            )
+    def __init__(self, problem: JointModel, base: Joint, supports: dict[str, list[int]]) -> None:
+        self.problem, parameters, graph = problem, problem.parameters, problem.graph
+        self.names = names = list(supports)
         self._shapes = [parameters.axes[name].shape for name in names]
-        self._supports = discrete_supports(problem.binding, parameters, names)
+        self._supports = list(supports.values())
         self._sizes = list(map(math.prod, self._shapes))
         self._inside = {
             name

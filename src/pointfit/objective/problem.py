@@ -1,5 +1,6 @@
 """A model, its data, the user's request and the objective: everything that a fit is a fit of."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +16,7 @@ from pointfit.objective.base import Objective
 from pointfit.objective.build import build_objectives
 from pointfit.objective.joint_model import JointModel, reading_data
 from pointfit.objective.request import Request
+from pointfit.objective.rules import Rule
 
 
 class Problem(JointModel):
@@ -25,7 +27,21 @@ class Problem(JointModel):
     ) -> None:
         super().__init__(binding, request, parameters)
         with reading_data():
-            self.unintegrated, self.objective, self.normalisation = build_objectives(self)
+            self._built = build_objectives(self)
+            self.unintegrated, self.normalisation, self.integral, _ = self._built
+            self.objective = self._built.to_maximise(self)
+
+    def with_rule(self, rule: Rule, near: Array | None = None) -> "Problem":
+        """The same with its effects integrated by another method. `near` has their modes."""
+        other = copy.copy(self)
+        other.request = replace(self.request, rule=tuple(rule))
+        other.objective = self._built.to_maximise(other, near)
+        return other
+
+    def plain_loglik(self, x: Array) -> float:
+        """By Laplace's method for any effects, so that it is the same whatever rule was chosen."""
+        own = self.objective if self.integral is None else self.integral.laplace
+        return own.likelihood().value(x)
 
     def reject_missing_levels(self) -> None:
         with self.at_hand(), reading_data():

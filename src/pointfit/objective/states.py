@@ -17,20 +17,32 @@ MISSING_MASS = 1e-9  # of one element's prior; less than this is rounding
 
 def discrete_supports(
     binding: Binding, parameters: Parameters, names: list[str]
-) -> list[list[int]]:
-    """For each variable, the values that some element can take for some state of its parents."""
-    graph, supports = binding.graph, dict[str, list[int]]()
+) -> dict[str, list[int] | None]:
+    """For each variable, the values that some element can take for some state of its parents.
+
+    None if they are too many to list.
+    """
+    graph, supports = binding.graph, dict[str, list[int] | None]()
     points = [parameters.values(x) for x in parameters.generic_points(1)]
     points.append(parameters.values(parameters.start))
     for name in names:
         parents = [n for n in graph.unknowns_behind([graph.densities[name]]) if n in supports]
         values, found = [graph.unknowns[parent].value for parent in parents], set[int]()
-        for state in product(*(supports[parent] for parent in parents)):
+        given_by = [own for parent in parents if (own := supports[parent]) is not None]
+        if len(given_by) < len(parents):
+            supports[name] = None
+            continue
+        is_long = False
+        for state in product(*given_by):
             given = {
                 v: np.full(parameters.idle[v].shape, k) for v, k in zip(values, state, strict=True)
             }
             tries = (_possible(binding, name, {**p, **binding.inputs, **given}) for p in points)
-            found |= next(filter(None, tries), set())
+            own_values = next((own for own in tries if own != set()), set())
+            is_long, found = is_long or own_values is None, found | (own_values or set())
+        if is_long:
+            supports[name] = None
+            continue
         # A sum of several parents can take values between those that equal parents give.
         supports[name] = (
             list(range(min(found), max(found) + 1)) if parents and found else sorted(found)
@@ -39,10 +51,10 @@ def discrete_supports(
             raise ModelError(
                 f"No possible value of `{name}` was found, so it cannot be summed out."
             )
-    return list(supports.values())
+    return supports
 
 
-def _possible(binding: Binding, name: str, point: Mapping[Variable, Array]) -> set[int]:
+def _possible(binding: Binding, name: str, point: Mapping[Variable, Array]) -> set[int] | None:
     own, density = binding.graph.unknowns[name], binding.graph.densities[name]
     start = point[own.value]
 
@@ -52,10 +64,7 @@ def _possible(binding: Binding, name: str, point: Mapping[Variable, Array]) -> s
 
     centre = int(start.min())
     if any(np.isfinite(log_mass(centre + side * 2 * MOST_STATES)).any() for side in (-1, 1)):
-        raise ModelError(
-            f"`{name}` has over {MOST_STATES:,} possible values, so it cannot be summed out. "
-            "Give it an upper bound with pm.Truncated."
-        )
+        return None
     return _scan(log_mass, centre, np.shape(log_mass(centre)) == start.shape)
 
 

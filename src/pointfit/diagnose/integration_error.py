@@ -1,0 +1,137 @@
+"""Measures the error of an integral over effects, and names a method that would remove it.
+
+The yardstick is quadrature where the effects split into small groups, expectation propagation
+where each row has one index, and otherwise a sample of the effects.
+"""
+
+import numpy as np
+
+from pointfit.diagnose.integration_place import (
+    HARMLESS_SHIFT,
+    MEASURING,
+    Error,
+    Place,
+    error_of,
+    shift_of,
+)
+from pointfit.diagnose.sampled_error import sampled_error
+from pointfit.objective.importance import is_exact
+from pointfit.objective.pair_terms import pair_terms
+from pointfit.objective.propagation import Propagation
+from pointfit.objective.quadrature import MOST_NODES, node_count
+from pointfit.objective.rules import Integral, Rule
+
+_AGREEMENT = 0.02  # SE and nats within which a rule is as good as a finer one
+_POINTS = (4, 6, 9, 13, 19, 29, 43, 65, 100, 150, 225)  # each half as many again as the last
+_FIRST_POINTS = 9
+_SAFE_POINTS = 65  # for EP's tilted moments, before their widths are known
+_FINER = 1.3  # times the points, for a rule that can judge another
+_MOST_EVALUATIONS = 3e7  # rows times nodes, for groups of several effects
+_PASSES_PER_SOLVE = 8  # over the rows, for EP from nearby sites
+
+
+def finer_points(integral: Integral, points: int) -> list[int]:
+    """The quadrature rules that can judge one with so many points."""
+    if (sums := integral.sums) is None:
+        return []
+    most = min(
+        MOST_NODES, max(_MOST_EVALUATIONS / sums.rows, _POINTS[-1] * (sums.groups.largest == 1))
+    )
+    finer = [n for n in _POINTS if n > _FINER * points and node_count(sums, n) <= most]
+    # One rule alone says nothing of its own error.
+    return finer if len(finer) > 1 or points >= _POINTS[0] else []
+
+
+def first_rule(integral: Integral) -> Rule:
+    """Laplace's method, unless its differenced Hessian costs more than quadrature's exact one."""
+    sums = None if integral.laplace.effects.is_quadratic else integral.sums
+    is_cheaper = sums is not None and node_count(sums, _FIRST_POINTS) < len(sums.visible)
+    return Rule("quadrature", _FIRST_POINTS) if is_cheaper else Rule()
+
+
+def second_rule(integral: Integral) -> Rule | None:
+    """One to search with where Laplace's method has no maximum, which may be its own fault."""
+    if integral.laplace.effects.is_quadratic:
+        return None
+    if finer := finer_points(integral, 1):
+        return Rule("quadrature", max(n for n in finer if n <= 2 * _FIRST_POINTS + 1))
+    model, start = integral.gaussian, integral.laplace.start
+    applies = model.sites and model.points_needed(start, True) and is_exact(model.marginal(), start)
+    return Rule("propagation", _SAFE_POINTS) if applies else None
+
+
+def measure(place: Place, is_final: bool) -> Error:
+    """If the rule `is_final`, it is enough to know whether its error is harmless."""
+    integral, (method, size, _) = place.integral, place.rule
+    if integral.laplace.effects.is_quadratic:
+        return Error()
+    if method in ("laplace", "quadrature") and (finer := finer_points(integral, size)):
+        return _by_quadrature(place, finer, is_final)
+    if method == "quadrature" and size >= _POINTS[0]:
+        # No finer rule is within reach, so the step from a coarser one must bound the error.
+        coarser = integral.objective(Rule(method, size - 1), place.x)
+        return Error(shift_of(place.own - place.reading(coarser)))
+    if (
+        method not in ("sampling", "expansion")
+        and (found := _by_propagation(place, is_final)) is not None
+    ):
+        return found
+    return Error() if is_exact(integral.laplace, place.x) else sampled_error(place, is_final)
+
+
+def _by_quadrature(place: Place, finer: list[int], is_final: bool) -> Error:
+    """More points, until two rules agree."""
+    rules, readings = [place.rule], [place.own]
+    for points in finer:
+        rules.append(Rule("quadrature", points))
+        readings.append(place.reading(place.integral.objective(rules[-1], place.x)))
+        change, whole = readings[-1] - readings[-2], readings[-1] - readings[0]
+        if shift_of(change) < _AGREEMENT and abs(change[0]) < _AGREEMENT:
+            return error_of(whole, rules[max(len(rules) - 2, 1)])
+        if is_final and not shift_of(whole) < 10 * HARMLESS_SHIFT:
+            break
+    return error_of(readings[-1] - readings[0], rules[-1])
+
+
+def _by_propagation(place: Place, is_final: bool) -> Error | None:
+    """None if EP does not apply, or does not settle."""
+    integral, x, (method, size, _) = place.integral, place.x, place.rule
+    model, is_used = integral.gaussian, method in ("propagation", "pair terms")
+    if not model.sites or (points := model.points_needed(x, is_rough=not is_used)) is None:
+        return None
+    if not is_exact(model.marginal(), x):
+        return None
+    if is_used and points > size:
+        return Error(np.inf, 0.0, Rule(method, points))
+    propagation = Propagation(integral.laplace, size if is_used else points, model, is_rough=True)
+    own = place.own if method == "propagation" else place.reading(propagation)
+    if not np.isfinite(own).all():
+        return None
+    if is_final and shift_of(own - place.own) > HARMLESS_SHIFT:
+        return error_of(own - place.own, None)
+    laplace = place.reading(integral.laplace) if is_used else place.own
+    first, pairs = own - laplace, np.zeros(len(own))
+    directions = np.eye(len(place.z))
+    if len(place.z) * _PASSES_PER_SOLVE * place.pass_work > MEASURING:
+        # The next term pulls much as the first did; and if that is harmless, so is the next.
+        is_worthwhile = HARMLESS_SHIFT < shift_of(first) < np.inf
+        directions = first[None, 1:] / shift_of(first) if is_worthwhile else directions[:0]
+    if len(directions) or not is_final:
+        pairs[0] = pair_terms(propagation, x)
+    for direction in directions:
+        there, length = place.beside(direction)
+        pairs[1:] += direction * (pair_terms(propagation, there) - pairs[0]) / length
+    pairs = np.nan_to_num(pairs)
+    if method == "pair terms":
+        # The terms of the expansion shrink about geometrically.
+        return Error(shift_of(pairs) ** 2 / max(shift_of(first + pairs), shift_of(pairs), 1e-300))
+    error = error_of(pairs + own - place.own, None)
+    if is_final or error.shift <= HARMLESS_SHIFT:
+        return error
+    points = size if is_used else model.points_needed(x, is_rough=False) or points
+    if (
+        shift_of(pairs) > HARMLESS_SHIFT / 2
+        and place.affordable(shift_of(pairs)) > _PASSES_PER_SOLVE
+    ):
+        return error._replace(better=Rule("pair terms", points))
+    return error if is_used else error._replace(better=Rule("propagation", points))
