@@ -82,10 +82,75 @@ def covers(row, model, rng):
     return [own["lower"] <= row.truth <= own["upper"] for own in found]
 
 
+SIX_GROUPS = np.repeat(np.arange(6), [3, 4, 5, 6, 8, 10])
+TEN_CLUSTERS = np.repeat(np.arange(10), [5, 8, 10, 12, 15, 20, 25, 35, 50, 70])
+
+
+def grouped_model(groups, has_effects):
+    with pm.Model() as model:
+        mu = pm.Flat("intercept") + pm.Flat("slope") * pm.Data("x", np.arange(len(groups)) / 9)
+        if has_effects:
+            mu += pm.Normal("u", 0, pm.HalfFlat("tau"), shape=groups.max() + 1)[groups]
+        pm.Normal("y", mu, pm.HalfFlat("sigma"), observed=pm.Data("values", np.ones(len(groups))))
+    return model
+
+
+def grouped_values(groups, x, rng):
+    noise = rng.standard_normal(groups.max() + 1)[groups] + rng.standard_normal(len(groups))
+    return {"x": x, "values": SLOPE * x + noise}
+
+
+def reml_intervals(model, rng):
+    """Three of the six groups are treated."""
+    data = grouped_values(SIX_GROUPS, SIX_GROUPS % 2 * 1.0, rng)
+    options = {"data": data, "starts": 1, "progressbar": False}
+    fits = [
+        pf.fit(model, integrate=names, **options) for names in (["u"], ["u", "intercept", "slope"])
+    ]
+    return [pf.summary(fit, var_names="slope") for fit in fits]
+
+
+def jackknife_intervals(model, rng):
+    """The covariate is correlated within clusters, as the noise is, and the model ignores that."""
+    x = rng.standard_normal(10)[TEN_CLUSTERS] + rng.standard_normal(len(TEN_CLUSTERS))
+    fit = pf.fit(model, data=grouped_values(TEN_CLUSTERS, x, rng), starts=1, progressbar=False)
+    sources = (pf.covariance(fit, kind, TEN_CLUSTERS) for kind in ("sandwich", "jackknife"))
+    return [pf.summary(fit, using, var_names="slope") for using in sources]
+
+
+FEW_GROUPS = {
+    "6 groups of 3 to 10 rows": (SIX_GROUPS, reml_intervals, "maximum likelihood, z", "REML, t"),
+    "10 clusters of 5 to 70 rows": (TEN_CLUSTERS, jackknife_intervals, "sandwich", "jackknife"),
+}
+FEW_GROUPS_SLACK = 0.02  # these intervals are approximate, so they need only be near 95%
+
+
+def few_groups(replicates):
+    """Prints the second table, and returns its misses."""
+    print("| Case | Large-sample interval | Small-sample interval |\n| --- | ---: | ---: |")
+    misses = []
+    for title, (groups, intervals, usual, small) in FEW_GROUPS.items():
+        model, rng = grouped_model(groups, intervals is reml_intervals), np.random.default_rng(0)
+        ends = np.array(
+            [
+                [own[["lower", "upper"]].iloc[0] for own in intervals(model, rng)]
+                for _ in range(replicates)
+            ]
+        )
+        shares = np.mean((ends[..., 0] <= SLOPE) & (ends[..., 1] >= SLOPE), axis=0)
+        print(f"| {title} | {usual}: {shares[0]:.1%} | {small}: **{shares[1]:.1%}** |", flush=True)
+        if abs(shares[1] - 0.95) > FEW_GROUPS_SLACK:
+            misses.append(f"{small} covers {shares[1]:.1%} with {title}")
+    return misses
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicates", type=int, default=2000)
-    replicates = parser.parse_args().replicates
+    parser.add_argument("--few-groups", action="store_true", help="print the other table")
+    replicates = (arguments := parser.parse_args()).replicates
+    if arguments.few_groups:
+        sys.exit("\n".join(few_groups(replicates)) or None)
     error, misses = np.sqrt(0.95 * 0.05 / replicates), []
     print(f"| Case | n | {' | '.join(METHODS)} |\n| --- |{' ---: |' * (len(METHODS) + 1)}")
     for seed, row in enumerate(ROWS):

@@ -84,11 +84,13 @@ def restrictions(small: Fit, large: Fit) -> dict[str, float]:
     problem, values = outer.problem, estimates_by_label(large) | known | null
     axes = [problem.parameters.axes[name] for name in problem.visible]
     point = {axis.name: np.reshape([values[s] for s in axis.labels], axis.shape) for axis in axes}
+    has_effects = inner.problem.integral is not None
+    level = inner.problem.plain_loglik(inner.maximum.x) if has_effects else small.loglik
     try:
         x = problem.parameters.place(
             problem.binding, outer.maximum.x, point, "the smaller fit", edges=True
         )
-        nested = abs(problem.objective.likelihood().value(x) - small.loglik) < tol.SAME_LOGLIK
+        nested = abs(problem.plain_loglik(x) - level) < tol.SAME_LOGLIK
     except ModelError:
         nested = False
     if not (null and nested):

@@ -28,13 +28,13 @@ _LINEAR = 1e-6  # relative departure of a gradient from a straight line that is 
 
 
 def quantile_residuals(response: Response, rows: Rows, rng: np.random.Generator) -> Array:
-    """`rows` evaluates a graph at the response's point, with any loop in it compiled."""
+    """`rows` evaluates a graph at the response's point, with loops compiled and tails exact."""
     if response.is_series:
         found = _one_step_ahead(response, rows, rng)
     elif response.support_axes:
         found = _whitened(response, rng)
     else:
-        found = _exact(response, rng)
+        found = _exact(response, rows, rng)
     if found is None and response.is_series:
         raise ModelError(
             f"The distribution of each step of `{response.name}`, given those before it, cannot be "
@@ -48,7 +48,7 @@ def _between(low: Array, high: Array, share: Array | float) -> Array:
     return np.logaddexp(np.log(share) + high, np.log1p(-share) + np.minimum(low, high))
 
 
-def _exact(response: Response, rng: np.random.Generator) -> Array | None:
+def _exact(response: Response, rows: Rows, rng: np.random.Generator) -> Array | None:
     y = response.values
     if not (logcdf := response.function(lambda y: pm.logcdf(response.rv, y, warn_rvs=False))):
         return None
@@ -59,10 +59,11 @@ def _exact(response: Response, rng: np.random.Generator) -> Array | None:
     level = _between(np.nan_to_num(low, nan=-np.inf, neginf=-np.inf), high, share)
     found = special.ndtri_exp(np.minimum(level, 0))
     if (is_far := level > -_FAR).any():
-        tail = response.function(lambda value: pm.logccdf(response.rv, value, warn_rvs=False))
-        if tail is not None:
-            upper = -special.ndtri_exp(_between(tail(y), tail(below), 1 - share))
-            found = np.where(is_far & np.isfinite(upper), upper, found)
+        with building():
+            graphs = [pm.logccdf(response.rv, own, warn_rvs=False) for own in (y, below)]
+        beyond, from_here = (rows(response.in_values(own)).reshape(y.shape) for own in graphs)
+        upper = -special.ndtri_exp(_between(beyond, from_here, 1 - share))
+        found = np.where(is_far & np.isfinite(upper), upper, found)
     return np.nan_to_num(found, posinf=-special.ndtri(_LAST), neginf=special.ndtri(_LAST))
 
 
