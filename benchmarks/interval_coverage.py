@@ -90,7 +90,7 @@ def grouped_model(groups, has_effects):
     with pm.Model() as model:
         mu = pm.Flat("intercept") + pm.Flat("slope") * pm.Data("x", np.arange(len(groups)) / 9)
         if has_effects:
-            mu += pm.Normal("u", 0, pm.HalfFlat("tau"), shape=groups.max() + 1)[groups]
+            mu += pm.Normal("u", 0, pm.HalfFlat("tau"), shape=int(groups.max()) + 1)[groups]
         pm.Normal("y", mu, pm.HalfFlat("sigma"), observed=pm.Data("values", np.ones(len(groups))))
     return model
 

@@ -27,9 +27,10 @@ UNDERIVABLE = (NotImplementedError, RuntimeError, TypeError, ValueError)  # as P
 _HELD = 2_000_000  # values that are drawn at once
 _PILOT, _MOMENT_DRAWS = 21, 2000
 _MOST_COUNTS = 2000  # to each side of the median, in a sum over a discrete distribution
-_SPACING, _MOST_NODES = 0.12, 60  # of the trapezoid rule in arcsinh(z), to each side
+_SPACINGS, _REACH = (0.16, 0.05), 7.0  # of the trapezoid rule in arcsinh(z), tried in turn
 _NEGLIGIBLE = 1e-13  # share of a second moment that ends a sum
 _WHOLE = 1e-6  # by which a rule's probabilities may miss 1
+_REFINABLE = 1e-2  # a larger miss is an atom or an edge, which a finer rule would not mend
 
 
 class Response:
@@ -92,12 +93,10 @@ class Response:
         pilot = np.sort(np.concatenate(list(self.draws(_PILOT, rng))), axis=0)
         centre = pilot[len(pilot) // 2]
         sums = np.zeros((3, *centre.shape))
-        for side in () if self.support_axes else (-1, 1):
-            for values, chances in self._nodes(pilot, side):
-                terms = np.nan_to_num([chances * (values - centre * 1.0) ** k for k in range(3)])
-                sums += terms
-                if np.all(terms[::2] <= _NEGLIGIBLE * sums[::2]):
-                    break
+        for spacing in () if self.support_axes else _SPACINGS[: 1 if self.is_discrete else None]:
+            sums = self._sums(pilot, spacing)
+            if not _WHOLE < np.abs(sums[0] - 1).max() < _REFINABLE:
+                break
         if (is_drawn := ~(np.abs(sums[0] - 1) < _WHOLE)).any():
             drawn = np.zeros_like(sums)
             for block in self.draws(_MOMENT_DRAWS, rng):
@@ -106,10 +105,26 @@ class Response:
         shift = sums[1] / sums[0]
         return centre + shift, sums[2] / sums[0] - shift**2
 
-    def _nodes(self, pilot: Array, side: int) -> Iterator[tuple[Array, Array]]:
+    def _sums(self, pilot: Array, spacing: float) -> Array:
+        """The mass, and the first two moments about the pilot's median."""
+        centre = pilot[len(pilot) // 2] * 1.0
+        sums = np.zeros((3, *centre.shape))
+        for side in (-1, 1):
+            for values, chances in self._nodes(pilot, side, spacing):
+                chances = np.where(np.isfinite(chances), chances, 0)
+                gaps = np.where(chances > 0, values - centre, 0)
+                sums += (terms := np.array([chances, chances * gaps, chances * gaps * gaps]))
+                if np.all(terms[::2] <= _NEGLIGIBLE * sums[::2]):
+                    break
+        return sums
+
+    @cached_property
+    def _density(self) -> Function | None:
+        return self.function(lambda value: pm.logp(self.rv, value, warn_rvs=False))
+
+    def _nodes(self, pilot: Array, side: int, spacing: float) -> Iterator[tuple[Array, Array]]:
         """Values outwards from the median, and their probabilities."""
-        density = self.function(lambda value: pm.logp(self.rv, value, warn_rvs=False))
-        if density is None:
+        if (density := self._density) is None:
             return
         low, middle, high = pilot[np.array([1, 3, 5]) * len(pilot) // 6]
         if self.is_discrete:
@@ -118,9 +133,9 @@ class Response:
             return
         forward, backward, jacobian = self._unbounded
         middle, width = forward(middle), (forward(high) - forward(low)) / 2
-        for t in side * _SPACING * (np.arange(_MOST_NODES) + 0.5):
+        for t in side * np.arange(spacing / 2, _REACH, spacing):
             z = middle + width * np.sinh(t)
-            size = width * np.cosh(t) * _SPACING
+            size = width * np.cosh(t) * spacing
             yield (values := backward(z)), np.exp(density(values) + jacobian(z)) * size
 
     @cached_property
