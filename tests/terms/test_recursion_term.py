@@ -252,11 +252,11 @@ def test_a_running_total_has_a_row_for_each_step(kind):
     step, total = FORWARD[kind]
     states = scan(step, [(Y[:, :4] * X[:4]).reshape((-1, 2, 2))], [pt.exp(X[3:])])
     term, shape = by_step(term_of(total(states[-1])), ())
-    assert isinstance(term, Increments) and shape == (STEPS + 1,)
-    both = pytensors_own(pt.concatenate([pt.exp(X[3:])[None], states]))
+    assert isinstance(term, Increments) and shape == (STEPS,)
+    theirs = pytensors_own(states)
     last = pt.vector()
     totals = pytensor.function([last], total(last), mode=Mode("py", None))
-    require_equal(term, lambda x: np.diff(list(map(totals, both(x).reshape(-1, 2))), prepend=0))
+    require_equal(term, lambda x: np.diff(list(map(totals, theirs(x).reshape(-1, 2))), prepend=0))
 
 
 @pytest.mark.parametrize(

@@ -69,18 +69,39 @@ def _prefixes(restricted: RestrictedObjective) -> list[RestrictedObjective]:
     return [restricted.on(_prefix(joint, share)) for share in shares]
 
 
-def try_growing_prefixes(multistart: MultiStart, start: Array) -> None:
-    """From the user's start, and then from others around it until two climbs agree on the best."""
-    restricted, found = multistart.restricted, multistart.found
-    prefixes = _prefixes(restricted)
-    widths = _WIDTH * np.where(restricted.is_log_scale, 1, np.maximum(np.abs(start), 1))
-    heights = [maximum.value for maximum in found.maxima]
-    for attempt in range(_MOST_ATTEMPTS if prefixes else 0):
-        z = start + bool(attempt) * widths * multistart.rng.standard_normal(len(start))
+class GrowingPrefixes:
+    """Starts from the user's own, `given`. A model with no series gets none."""
+
+    def __init__(self, restricted: RestrictedObjective, given: Array) -> None:
+        self.restricted, self.given, self.prefixes = restricted, given, _prefixes(restricted)
+        self.widths = _WIDTH * np.where(restricted.is_log_scale, 1, np.maximum(np.abs(given), 1))
+
+    def _follow(self, z: Array) -> Array:
         with stage("Growing prefixes of the series"):
-            for prefix in prefixes:
-                tethered = _Tethered(prefix, z, widths)
+            for prefix in self.prefixes:
+                tethered = _Tethered(prefix, z, self.widths)
                 z = trust_region_newton(tethered, z, _NEAR_ENOUGH, _ITERATIONS).z
-        heights.append(multistart.try_from("from the longest prefix", z))
-        if sum(height > max(heights) - tol.NEAR_A_MAXIMUM for height in heights) > 1:
+        return z
+
+    def first(self, z: Array) -> Array:
+        """Where the first ascent starts. From a wrong phase it would wander, at great cost."""
+        if not self.prefixes:
+            return z
+        end = self._follow(self.given)
+        return end if self.restricted(end, 0).value > self.restricted(z, 0).value else z
+
+    def confirm(self, multistart: MultiStart) -> None:
+        """Climb from the user's start, and then by prefixes from others, until two agree."""
+        if not self.prefixes:
             return
+        heights = [maximum.value for maximum in multistart.found.maxima]
+        heights.append(multistart.try_from("as given", self.given))
+        for _ in range(_MOST_ATTEMPTS):
+            if sum(height > max(heights) - tol.NEAR_A_MAXIMUM for height in heights) > 1:
+                return
+            z = self.given + self.widths * multistart.rng.standard_normal(len(self.given))
+            heights.append(multistart.try_from("from the longest prefix", self._follow(z)))
+
+
+def try_growing_prefixes(multistart: MultiStart, given: Array) -> None:
+    GrowingPrefixes(multistart.restricted, given).confirm(multistart)

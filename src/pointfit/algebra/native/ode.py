@@ -9,6 +9,7 @@ the state for each sensitivity too, as the simultaneous corrector method does.
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 from scipy.integrate import ODEintWarning, odeint
@@ -22,11 +23,12 @@ RELATIVE_ERROR = 1e-11  # of a step of the solver, in the state
 _SENSITIVITY_ERROR = 1e-8  # and in its derivatives
 _NEGLIGIBLE = 1e-7  # share of the initial state's size below which an error counts as absolute
 _FIRST_STEP = 1e-6  # share of the shortest time scale
-_MOST_STEPS = 10_000  # between two times; PyMC allows 500
+# Calls of the right-hand side. A search may try rates at which the solution spins without end.
+_SPARE_CALLS, _CALLS_PER_TIME = 20_000, 500
 
 
 class _UndefinedError(Exception):
-    """The right-hand side is not finite."""
+    """The right-hand side is not finite, or the solution changes too fast to be followed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,13 +82,14 @@ class _Solver:
         start = np.concatenate([own.ravel() for own in self._record(first)])
         result = np.empty_like(start)
         result_lanes = result[size:].reshape(lanes.shape)
+        calls, most = count(), _SPARE_CALLS + _CALLS_PER_TIME * (end - first)
 
         def derivative(y: Array, time: float) -> Array:
             state[:], self.values[self.scratch + size] = y[:size], time
             lanes[:] = y[size:].reshape(lanes.shape)
             self.loop.run(first, first + 1, *memory)
             result[:size], result_lanes[:] = slope, slopes
-            if not result @ result < np.inf:
+            if not result.dot(result) < np.inf or next(calls) > most:
                 raise _UndefinedError
             return result
 
@@ -128,7 +131,7 @@ class _Solver:
                     rtol=relative,
                     atol=relative * floor,
                     h0=_FIRST_STEP * span / (1 + abs(span) * np.nan_to_num(rate, posinf=0)),
-                    mxstep=_MOST_STEPS,
+                    mxstep=_SPARE_CALLS,
                 )[1:]
         except (ODEintWarning, _UndefinedError):
             return np.full((end - first, len(start)), np.nan)

@@ -68,9 +68,15 @@ def reads_other_rows(binding: Binding, name: str, values: Evaluator) -> bool:
 def _reads_others(axes: AxisMap, rows: Axis, values: Evaluator, is_potential: bool) -> bool:
     graph, own, count = axes.in_order(rows[0]), axes.of(rows), values.shape(rows[0])[rows[1]]
     cut_from, picked_from = axes.sources({own}), axes.sources({own}, gathers=True)
+    # Any axis that enters a scan might be its rows, but not one that is shorter than its steps.
+    scans = (var.owner for var in graph if var.owner and isinstance(var.owner.op, Scan))
+    steps = [node.inputs[0] for node in scans if not values.varies(node.inputs[0])]
+    shortest = min(count, min(map(values.value, steps), default=0))
     for var in graph:
         flow = axes.flows[var]
         for source, axis in _combined(axes, var, values):
+            if shortest and values.shape(source)[axis] < shortest:
+                continue
             other = axes.of((source, axis))
             # A table that is shorter than the rows, or that parameters lie along, is of groups.
             may_be_rows = other not in axes.anchored and values.shape(source)[axis] >= count

@@ -45,6 +45,16 @@ def initial_values(node: Apply, output: int) -> Variable:
     return update.inputs[1] if is_padded else buffer
 
 
+def starts_with_a_step(node: Apply, values: Evaluator) -> bool:
+    """Whether the initial values read the same data as the steps, as a first emission does."""
+    initial = [initial_values(node, output) for output in range(len(node.op.info.tap_array))]
+    first, others = (
+        set(walk(own, value_inputs)) for own in (initial, node.op.outer_seqs(node.inputs))
+    )
+    steps = values.value(node.inputs[0])
+    return any(not values.varies(var) and values.size(var) > steps for var in first & others)
+
+
 class System(NamedTuple):
     """dy/dt = `slopes`, a graph of the `state`, the `time` and the ODE's own parameters."""
 

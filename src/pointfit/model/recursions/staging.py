@@ -13,6 +13,7 @@ from pointfit.algebra.native.stages import Read, Records, Ring, Stage, invariant
 from pointfit.model.evaluation.evaluator import Evaluator, through
 from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.lowering.rows import Inner
+from pointfit.model.recursions.bodies import starts_with_a_step
 from pointfit.model.recursions.loops import CoupledSeriesError, Loop, Loops, ScanLoop
 from pointfit.model.recursions.reader import MOST_INPUTS, LoopReader
 from pointfit.numerics.types import Array
@@ -100,8 +101,7 @@ def _running_total(
     previous = {leaf: read.slot for leaf, read in own.items() if np.ndim(read.record)}
     if not (last and is_running_total(formula, last, loop.steps, previous)):
         return None
-    # Initial values that depend on the parameters are a step too, as the first emission is.
-    before = int(any(loop.initial[slot].unknowns for slot in last.values()))
+    before = int(starts_with_a_step(loop.node, loop.rows.values))
     records = (Records(loop.ring, "shifted", loop.depth - before),)
     body = rows.body._replace(records=("shifted",))
     return replace(rows, body=body, records=records, count=loop.length + before)
