@@ -98,7 +98,7 @@ def two_families(rng):
 
 
 def latent_classes(rng):
-    y, p = rng.integers(2, size=(N, 1, 6)), pm.Uniform("p", shape=(3, 6))
+    y, p = rng.integers(2, size=(N, 1, 12)), pm.Uniform("p", shape=(3, 12))
     answers = pm.logp(pm.Bernoulli.dist(p), y).sum(-1)
     pm.Potential("y", pt.logsumexp(pt.log(shares(3)) + answers, axis=1))
 

@@ -19,6 +19,7 @@ from pointfit.terms.mixture_route import Shortcut
 
 _MOST_STEPS, _NEWTON_ITERATIONS = 40, 15
 _SLOW = 1e-3  # nats for each row that a step must gain for another to follow
+_ROUGH = 1e-2  # decrement for each row at which an M-step ends
 
 
 def _mixtures(restricted: RestrictedObjective) -> dict[Part, Mixture]:
@@ -37,7 +38,13 @@ def has_twins(restricted: RestrictedObjective, x: Array) -> bool:
     )
 
 
-def _expected(joint: Joint, mixtures: dict[Part, Mixture], x: Array) -> Joint:
+def has_empty_component(restricted: RestrictedObjective, x: Array, is_hard: bool = False) -> bool:
+    """Whether one is responsible for fewer rows than it has sufficient statistics."""
+    expected = (own.complete_data(x, None, is_hard) for own in _mixtures(restricted).values())
+    return any(totals.min() < len(loads) for (_, totals), (_, loads), *_ in expected)
+
+
+def _expected(joint: Joint, mixtures: dict[Part, Mixture], x: Array, is_hard: bool) -> Joint:
     """The E-step: each mixture is replaced by its expected complete-data density.
 
     Terms that only mark a support are left out, since the result is checked against the whole.
@@ -45,7 +52,7 @@ def _expected(joint: Joint, mixtures: dict[Part, Mixture], x: Array) -> Joint:
     parts = [part for part in joint.parts if part not in mixtures and not is_flat(part.term)]
     weights = [np.ones(joint.count) if joint.weights is None else joint.weights]
     for part, mixture in mixtures.items():
-        for term, loads in mixture.complete_data(x, part.row_weights(joint.weights)):
+        for term, loads in mixture.complete_data(x, part.row_weights(joint.weights), is_hard):
             parts.append(Part(part.name, term, sum(map(len, weights))))
             weights.append(loads)
     return Joint(parts, joint.size, sum(map(len, weights)), np.concatenate(weights))
@@ -65,6 +72,21 @@ def _maximised(
     return top.z, top.quadratic, top.value - at.value
 
 
+def partitioned(restricted: RestrictedObjective, z: Array) -> Array:
+    """Each component fitted to the rows that it is likeliest for, as in k-means.
+
+    Wide components that differ only a little would share all the rows, and merge again.
+    """
+    joint, mixtures, x = restricted.objective, _mixtures(restricted), restricted.lift(z)
+    if not (mixtures and isinstance(joint, Joint)) or x is None or has_kinks(restricted, x):
+        return z
+    if has_empty_component(restricted, x, is_hard=True):
+        return z
+    surface = restricted.on(_expected(joint, mixtures, x, True))
+    moved = _maximised(surface, z, None, _ROUGH * joint.weight_totals()[0].sum())[0]
+    return moved if restricted(moved, 0).value > restricted(z, 0).value else z
+
+
 def em_steps(restricted: RestrictedObjective, z: Array) -> Array:
     """A point at least as high as `z`, which is `z` itself if there is no such mixture."""
     joint, mixtures, x = restricted.objective, _mixtures(restricted), restricted.lift(z)
@@ -72,11 +94,10 @@ def em_steps(restricted: RestrictedObjective, z: Array) -> Array:
         return z
     if has_kinks(restricted, x):
         return z
-    enough = _SLOW * (joint.count if joint.weights is None else joint.weights.sum())
-    start, model = z, None
+    start, model, rows = z, None, joint.weight_totals()[0].sum()
     for _ in range(_MOST_STEPS):
-        surface = restricted.on(_expected(joint, mixtures, x))
-        z, model, gain = _maximised(surface, z, model, 10 * enough)
-        if not gain > enough or (x := restricted.lift(z)) is None:
+        surface = restricted.on(_expected(joint, mixtures, x, False))
+        z, model, gain = _maximised(surface, z, model, _ROUGH * rows)
+        if not gain > _SLOW * rows or (x := restricted.lift(z)) is None:
             break
     return z if restricted(z, 0).value > restricted(start, 0).value else start

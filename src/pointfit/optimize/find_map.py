@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import better_optimize  # noqa: F401  find_MAP would otherwise import it in the first fit
 import numpy as np
 import pymc as pm
+import pytensor.link.c.exceptions  # noqa: F401  as would PyTensor, with all of setuptools
 
 from pointfit.model.evaluation.operations import INTERPRETED
 from pointfit.model.stand_in import standing_in

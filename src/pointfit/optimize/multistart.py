@@ -17,7 +17,7 @@ from pointfit.numerics.quadratic import DenseQuadraticModel
 from pointfit.numerics.types import Array
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.ascent import ITERATIONS, QUICK_ITERATIONS, local_ascent
-from pointfit.optimize.em import em_steps
+from pointfit.optimize.em import em_steps, has_empty_component
 from pointfit.optimize.layout import Layout
 from pointfit.optimize.local_maxima import LocalMaxima
 from pointfit.optimize.maximum import Certifier, Failure, Maximum
@@ -36,6 +36,7 @@ _KINKED_ITERATIONS = 25  # of a quick climb, each of which solves a quadratic pr
 _FEW_ITERATIONS = 10  # to certify a lower maximum, which is of use only if it is plain
 _EDGE_ITERATIONS = 30
 _PACE_WINDOW = 6  # iterations over which a climb's pace is measured
+_FAR_BEHIND = 0.05  # nats for each row, which a component with a handful of rows cannot make up
 _FAR_EDGE = 250.0  # on a log scale, where an unbounded prior beats any interior maximum
 _MOST_EDGES = 50  # coordinates that are tried there
 
@@ -239,7 +240,12 @@ class MultiStart:
 
     def _climb(self, z: Array) -> Climb:
         restricted = edge = self.restricted
-        z = em_steps(restricted, z)
+        z, best = em_steps(restricted, z), self.found.best
+        if best and (x := restricted.lift(z)) is not None and has_empty_component(restricted, x):
+            # Newton's method would only follow it to its limit, and the rest are at their best.
+            value, rows = restricted(z, 0).value, restricted.objective.units.weight_totals()[0]
+            if value < best.value - _FAR_BEHIND * rows.sum():
+                return Climb(x, value, False)
         if self._is_kinked:
             edge, ascent, _ = local_ascent(restricted, z, iterations=_KINKED_ITERATIONS)
         else:

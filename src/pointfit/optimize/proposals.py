@@ -16,6 +16,7 @@ import pointfit.tolerances as tol
 from pointfit.numerics.types import Array
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.data_driven import DataDrivenStarts
+from pointfit.optimize.em import partitioned
 from pointfit.optimize.layout import Layout
 from pointfit.optimize.local_maxima import LocalMaxima
 
@@ -92,9 +93,8 @@ class Proposals:
         return np.where(escaped, self.start, z)
 
     def among_the_data(self) -> Array | None:
-        return (
-            self.data_driven.start(None, self._is_doubtful) if self.data_driven.placeable else None
-        )
+        z = self.data_driven.start(None, self._is_doubtful) if self.data_driven.placeable else None
+        return None if z is None else partitioned(self.restricted, z)
 
     def one_component_moved(self) -> Array | None:
         leader, data_driven = self.found.best, self.data_driven

@@ -66,9 +66,9 @@ class Search:
                 initial = multistart.initial
                 first.objective.check_derivatives(initial)
                 z = scan_jumps(first, initial[first.free], afresh=True)
-                if has_twins(first, initial):
+                if has_twins(first, self.restricted.point(given)):
                     placed = multistart.proposals.among_the_data()
-                    z = z if placed is None else placed
+                    z = multistart.proposals.around_the_best() if placed is None else placed
                 z = em_steps(first, z)
                 is_easy = is_refit and first.objective.traits.is_concave
                 # find_MAP's methods assume a smooth surface.
@@ -86,6 +86,9 @@ class Search:
             return Outcome(found.ranked(), found.failures, initial)
 
     def _multistart(self, restricted: RestrictedObjective, given: Array) -> MultiStart:
+        # Rescaling one component at a time would let the first take all the rows.
+        if has_twins(restricted, self.restricted.point(given)):
+            given = em_steps(restricted, given)
         initial = self.restricted.point(rescale(restricted, given, self.layout.with_units))
         return MultiStart(restricted, initial, self.layout, self.certify, self.rng)
 

@@ -115,13 +115,20 @@ class Mixture(Term):
         point = self._point(x)
         return np.concatenate(self._each_block(lambda rows: self._expect(point, rows)[0]))
 
-    def complete_data(self, x: Array, weights: Array | None) -> list[tuple[Term, Array]]:
-        """Small terms with their weights, which add up to the EM algorithm's Q function at `x`."""
+    def complete_data(
+        self, x: Array, weights: Array | None, is_hard: bool = False
+    ) -> list[tuple[Term, Array]]:
+        """Small terms with their weights, which add up to the EM algorithm's Q function at `x`.
+
+        If `is_hard`, each row goes wholly to its likeliest component.
+        """
         assert self.nodes is not None
         point, matrix = self._point(x), self.nodes.matrix
 
         def block(rows: slice) -> Array:
             chances = np.nan_to_num(self._expect(point, rows)[1])
+            if is_hard:
+                chances = 1.0 * (chances.argmax(0) == np.arange(len(chances))[:, None])
             return (chances if weights is None else chances * weights[rows]) @ matrix[:, rows].T
 
         loads = np.sum(self._each_block(block), 0)

@@ -259,7 +259,8 @@ class RowTerm(Term):
         def total(place: int, matrix: Matrix) -> Array:
             return cross_product(table[place].T, matrix)
 
-        found = [total(1 + d.predictor, m) for d, m in zip(self.designs, matrices, strict=True)]
+        pairs = zip(self.designs, matrices, strict=True)
+        found: list[Matrix] = [total(1 + design.predictor, own) for design, own in pairs]
         for place, a, b in self._pairs if len(keys[-1]) == 2 else ():
             if b < 0:
                 found.append(total(place, matrices[a])[..., None])

@@ -7,13 +7,14 @@ parameters. That is so for any exponential family, however it is parameterised.
 from collections.abc import Sequence
 from functools import reduce
 from itertools import product
+from typing import Self
 
 import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 
 from pointfit.algebra.build import as_condition, mul, total
-from pointfit.algebra.expression import Expr, ordered
+from pointfit.algebra.expression import TRUE, Expr, ordered
 from pointfit.algebra.kernel import compile_program
 from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.lowering.rows import Each, Index
@@ -31,6 +32,10 @@ class StatisticsReader(Lowering):
 
     def _opaque(self) -> Expr:
         return self.source(-1 - len(self.sources))
+
+    def apart(self, var: Variable) -> tuple[Self, Expr]:
+        """A check that all rows share adds no statistic, whether or not it can fail."""
+        return (self, TRUE) if var.dtype == "bool" else super().apart(var)
 
     def _lower(self, var: Variable, index: Index) -> Expr:
         if not self.values.varies(var):
