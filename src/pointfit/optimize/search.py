@@ -16,7 +16,7 @@ from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.ascent import QUICK_ITERATIONS, local_ascent
 from pointfit.optimize.em import em_steps, has_twins
 from pointfit.optimize.find_map import climb
-from pointfit.optimize.growing_prefix import try_growing_prefixes
+from pointfit.optimize.growing_prefix import GrowingPrefixes
 from pointfit.optimize.jumps import scan_jumps
 from pointfit.optimize.layout import Layout
 from pointfit.optimize.local_maxima import LocalMaxima
@@ -69,7 +69,8 @@ class Search:
                 if has_twins(first, self.restricted.point(given)):
                     placed = multistart.proposals.among_the_data()
                     z = multistart.proposals.around_the_best() if placed is None else placed
-                z = em_steps(first, z)
+                prefixes = GrowingPrefixes(first, given)
+                z = em_steps(first, z if self.starts == 1 else prefixes.first(z))
                 is_easy = is_refit and first.objective.traits.is_concave
                 # find_MAP's methods assume a smooth surface.
                 z = z if is_easy or has_kinks(first, initial) else climb(first, z)
@@ -78,7 +79,7 @@ class Search:
             else:
                 multistart.begin(z, self.starts)
                 if self.starts != 1:
-                    try_growing_prefixes(multistart, given)
+                    prefixes.confirm(multistart)
                 multistart.run(self.starts)
                 found = multistart.found
             if found.maxima and (stuck := found.stuck()):
@@ -97,7 +98,7 @@ class Search:
         points = [own := self._approach(sample.objective, z, initial)]
         if multistart.is_worthwhile if self.starts is None else self.starts > 1:
             end = multistart.begin(own[sample.free], self.starts, QUICK_ITERATIONS)
-            try_growing_prefixes(multistart, given)
+            GrowingPrefixes(sample, given).confirm(multistart)
             multistart.run(self.starts)
             points = _contenders(multistart, end, own)
             if multistart.is_undecided(*_weight_and_margin(sample)):
