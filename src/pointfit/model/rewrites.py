@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 from pymc.data import MinibatchOp
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.basic import Alloc, alloc
-from pytensor.scalar import Second
-from pytensor.tensor.type import TensorType
+from pytensor.scalar import EQ, GT, Mul, Second
+from pytensor.tensor.basic import Alloc, Nonzero, alloc
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import broadcast_to
+from pytensor.tensor.math import neq
+from pytensor.tensor.type import TensorType
 from pytensor.xtensor.type import XTensorType
 
 _LARGE = 200_000
@@ -50,10 +53,41 @@ def all_rows(old: Variable, new: Variable) -> Variable:
 
 def filled_to_declared_shape(old: Variable, new: Variable) -> Variable:
     """A `swap` that spares drawing a whole series only to learn its length."""
-    is_fill = isinstance(getattr(new.owner.op, "scalar_op", None), Second)
+    is_fill = _scalar_op(new) is Second
     if not is_fill or None in new.type.shape or not isinstance(new.type, TensorType):
         return new
     return alloc(new.owner.inputs[1], *new.type.shape)
+
+
+def without_empty_entries(old: Variable, new: Variable) -> Variable:
+    """A `swap` that tests a large matrix, such as one of neighbours, only where it is not zero."""
+    mask = new.owner.inputs[0] if isinstance(new.owner.op, Nonzero) and new.ndim else None
+    if mask is None or mask.ndim != 2 or _scalar_op(mask) not in (EQ, GT):
+        return new
+    tested, level = mask.owner.inputs
+    while level.owner and isinstance(level.owner.op, DimShuffle):
+        level = level.owner.inputs[0]
+    factors = tested.owner.inputs if _scalar_op(tested) is Mul else [tested]
+    large = [v for v in factors if isinstance(v, Constant) and v.data.size > _LARGE]
+    if not (large and isinstance(level, Constant) and np.all(level.data > 0)):
+        return new
+    if not hasattr(new.owner.tag, "pointfit_entries"):
+        (flat,), width = neq(large[0], 0).ravel().nonzero(), large[0].data.shape[1]
+        index = flat // width, flat % width
+        (kept,) = _entries(mask, index).nonzero()
+        new.owner.tag.pointfit_entries = [own[kept] for own in index]
+    return new.owner.tag.pointfit_entries[new.index]
+
+
+def _scalar_op(var: Variable) -> type:
+    return type(getattr(var.owner and var.owner.op, "scalar_op", None))
+
+
+def _entries(var: Variable, index: tuple[Variable, ...]) -> Variable:
+    """`var[index]`, with any elementwise steps taken after the indexing."""
+    if var.owner and isinstance(var.owner.op, Elemwise) and len(var.owner.outputs) == 1:
+        return var.owner.op(*(_entries(source, index) for source in var.owner.inputs))
+    return var[tuple(0 if one else i for i, one in zip(index, var.broadcastable, strict=True))]
 
 
 def stand_ins(graphs: Sequence[Variable]) -> dict[Variable, Variable]:

@@ -42,10 +42,7 @@ def _model(size: int, thread: int) -> pm.Model:
     """One for each thread, since a model keeps its compiled functions and their storage."""
     with pm.Model(model=None) as model:
         pm.Potential("density", _Density()(pm.Flat("w", shape=size))[0])  # type: ignore[index]
-    frozen = freeze_model(model)
-    # To compile these zeros, PyTensor would import setuptools, which takes longer than a fit.
-    frozen._make_initial_point = lambda **_: lambda seed: {"w": np.zeros(size)}
-    return frozen
+    return freeze_model(model)
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """What a PyMC model declares, as graphs of its parameters and data. The model is never changed."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, reduce
+from copy import copy
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import pymc as pm
@@ -33,7 +34,17 @@ from pointfit.model.building import building
 from pointfit.model.evaluation.evaluator import through
 from pointfit.model.minibatch import over_all_batches, total_size_factor
 from pointfit.model.omissions import omitted
-from pointfit.model.rewrites import all_rows, any_length, filled_to_declared_shape, plain, remade, stand_ins, stretched
+from pointfit.model.rewrites import (
+    all_rows,
+    any_length,
+    filled_to_declared_shape,
+    plain,
+    remade,
+    stand_ins,
+    stretched,
+    without_empty_entries,
+)
+from pointfit.model.running_totals import Total, find_totals, in_totals
 
 
 class _SmoothSimplex(SimplexTransform):
@@ -111,6 +122,28 @@ class ModelGraph:
             if isinstance(var, Constant | SharedVariable) and not isinstance(var.type, RandomType)
         ]
         self.memo: dict[Hashable, Any] = {}  # compiled programs and other graphs derived from these
+        self.totals: Sequence[Total] = ()  # the values that stand for running totals
+
+    def with_totals(self, names: Collection[str], is_usable: Callable[[Variable], bool]) -> Self:
+        """With those of the named effects that `cumsum` adds up in the coordinates of the sums."""
+        unknowns = (self.unknowns[name] for name in names)
+        effects = {own.value: own.name for own in unknowns if not (own.transform or own.is_discrete)}
+        if self.totals or not effects:
+            return self
+        with building():
+            totals = find_totals(list(self.densities.values()), effects, is_usable)
+            key = "totals", tuple((total.value, total.axis, len(total.weights)) for total in totals)
+            if totals and key not in self.memo:
+                changed = self.memo[key] = copy(self)
+                changed.memo, changed.totals = {}, totals
+                densities = in_totals(list(self.densities.values()), totals)
+                changed.densities = dict(zip(self.densities, densities, strict=True))
+                for total, weight in ((t, weight) for t in totals for weight in t.weights):
+                    name = effects[total.value]
+                    logs = pt.broadcast_to(pt.log(abs(weight)), total.value.shape)
+                    core = range(changed.densities[name].ndim, logs.ndim)
+                    changed.densities[name] -= logs.sum(tuple(core)) if core else logs
+        return self.memo[key] if totals else self
 
     @staticmethod
     def _unknown(model: pm.Model, rv: TensorVariable, transformed: bool) -> Declared:
@@ -141,7 +174,7 @@ class ModelGraph:
             )
         except (NotImplementedError, RuntimeError, TypeError) as error:
             raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
-        terms = remade(terms, roots={new: old for old, new in hidden.items()})
+        terms = remade(terms, without_empty_entries, {new: old for old, new in hidden.items()})
         potentials = self.in_values(list(self.potential_sources.values()))
         potentials = list(map(over_all_batches, potentials, self.potential_sources))
         names = [*self.random, *self.potential_sources]
@@ -171,7 +204,7 @@ class ModelGraph:
             replaced = replace_rvs_by_values(
                 graphs, rvs_to_values=values, rvs_to_transforms=self._transforms
             )
-            return plain(replaced)
+            return in_totals(plain(replaced), self.totals)
 
     def _remembered(self, key: Hashable, graph: Any) -> Any:
         if key not in self.memo:
@@ -195,7 +228,8 @@ class ModelGraph:
         own = self.unknowns[name]
         natural = self.memo.setdefault(("placeholder", name), own.rv.type())
         if own.transform is None:
-            return natural, natural
+            totals = [total for total in self.totals if total.value is own.value]
+            return natural, reduce(lambda steps, total: total.forward(steps), totals, natural)
         forward = own.transform.forward
         return natural, self._remembered(
             ("forward", name), lambda: forward(natural, *own.rv.owner.inputs)

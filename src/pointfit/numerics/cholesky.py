@@ -29,6 +29,7 @@ _SPARSE_WORK = 0.03  # a banded factor's work over size^3, above which the dense
 _HUB = 10  # times the root of the size: the links of a node that an ordering will leave to the end
 _PEELINGS = 40  # rounds of removing leaves and chains, before what is left counts as the core
 _GREEDY_ROUNDS = 3  # of choosing unlinked nodes; later ones add few
+_SCALAR_COST = 20  # of one product in a sparse loop, in floating-point operations of BLAS
 _SPARE_SOLVERS = 2  # for each pattern; each one holds the memory of a whole factor
 
 
@@ -156,6 +157,7 @@ class Factor(ABC):
     pattern: Pattern
     pivots: Array
     cancellation: float  # the sum of each diagonal entry over its pivot
+    work: float  # floating-point operations of BLAS that take as long as it did
 
     @property
     def logdet(self) -> float:
@@ -199,6 +201,7 @@ class _Border:
         grouped = sparse.csr_array((cross, (owner, other)), (len(self.alone), len(self.rest)))
         self.cross, self.other, self.starts = grouped.data, grouped.indices, grouped.indptr
         self.owner = np.repeat(np.arange(len(self.alone)), np.diff(self.starts))
+        self.products = float(np.square(np.diff(self.starts)).sum()) / 2
 
 
 class _Bordered(Factor):
@@ -223,6 +226,7 @@ class _Bordered(Factor):
         self.pivots = np.empty(pattern.size)
         self.pivots[border.alone] = self.diagonal
         self.pivots[border.rest] = np.diag(self.upper) ** 2
+        self.work = count**3 / 3 + _SCALAR_COST * border.products
         self.cancellation = np.sum(values[pattern.diagonal] / self.pivots)
 
     def _assemble(self, alone: Array, rest: Array) -> Array:
@@ -286,6 +290,7 @@ class _Qdldl(Factor):
         self.place = np.empty_like(self.order)
         self.place[self.order] = np.arange(pattern.size)
         self.pivots = self.ordered_pivots[self.place]
+        self.work = _SCALAR_COST * np.square(np.diff(self.lower.indptr) + 5.0).sum()
         self.cancellation = np.sum(values[pattern.diagonal] / self.pivots)
 
     def __reduce__(self) -> tuple[type, tuple[Pattern, Array]]:

@@ -4,14 +4,12 @@ Each class stands for one T, and factors H from the values of A on its pattern. 
 such a factor holds T H^-1 T' on that pattern, which is what the gradient of log det H needs.
 """
 
-from functools import cached_property
 
 import numpy as np
 from scipy import linalg, sparse
-from scipy.linalg import blas, lapack
 
 from pointfit.numerics.cholesky import Factor, Pattern, row_pairs
-from pointfit.numerics.types import Array, Matrix
+from pointfit.numerics.types import Array
 
 _RANK = 1e-13  # eigenvalue of a correlation matrix, below which its columns repeat one another
 
@@ -100,7 +98,7 @@ class _Woodbury(Factor):
         if (factor := map_.sparse_part.factor(own)) is None:
             raise linalg.LinAlgError
         self._sparse, self.pattern, self.pivots = factor, factor.pattern, factor.pivots
-        self.cancellation = factor.cancellation
+        self.cancellation, self.work = factor.cancellation, 1.5 * factor.work
         columns = np.hstack([map_.totals, edge[:size], np.equal.outer(np.arange(size), pinned)])
         one, none = np.eye(count), np.zeros((count, count))
         middle = linalg.block_diag(np.block([[corner, one], [one, none]]), np.diag(-pins))
@@ -142,89 +140,3 @@ class _Woodbury(Factor):
         change = np.einsum("ik,ik->i", self._shrunk[own.rows], self._solved[own.cols])
         rest = edge[map_.pattern.rows[outside], map_.pattern.cols[outside] - map_.size]
         return np.concatenate([self._sparse.inverse - change, rest])
-
-
-class Whitened:
-    """A dense T, after which the effects that are `white` have a standard normal prior as well.
-
-    The prior's precision is never formed, since that of a smooth process is badly conditioned. Each
-    of `centred` is some effects that are declared as L times white ones, with that factor L.
-    """
-
-    def __init__(
-        self, pattern: Pattern, matrix: Array, white: Array, centred: list[tuple[Array, Array]]
-    ) -> None:
-        self.pattern, self.diagonal = pattern, pattern.diagonal
-        self.matrix, self.white, self.centred = matrix, white, centred
-
-    @cached_property
-    def is_triangular(self) -> bool:
-        return len(self.white) == len(self.matrix) and linalg.bandwidth(self.matrix)[1] == 0
-
-    def colour(self, vectors: Array, transposed: bool = False) -> Array:
-        """From white coordinates to declared ones."""
-        vectors = vectors.copy()
-        for where, lower in self.centred:
-            vectors[where] = (lower.T if transposed else lower) @ vectors[where]
-        return vectors
-
-    def whiten(self, vector: Array, transposed: bool = False) -> Array:
-        vector = vector.copy()
-        for where, lower in self.centred:
-            vector[where] = blas.dtrsv(lower.T, vector[where], trans=not transposed)
-        return vector
-
-    @property
-    def log_jacobian(self) -> float:
-        return sum(np.log(lower.diagonal()).sum() for _, lower in self.centred)
-
-    def factor(self, values: Array) -> Factor | None:
-        if not np.isfinite(values).all():
-            return None
-        if len(values) == self.pattern.size and self.is_triangular and values.min() >= 0:
-            # A sixth of the work of a general product.
-            scaled = self.matrix * np.sqrt(values)[:, None]
-            whole = lapack.dlauum(scaled.T, overwrite_c=True)[0]
-        else:
-            whole = (self.matrix.T @ (self.pattern.matrix(values) @ self.matrix)).T
-        whole[self.white, self.white] += 1
-        diagonal = whole.diagonal().copy()
-        upper, failed = lapack.dpotrf(whole, overwrite_a=True, clean=False)
-        return None if failed else DenseFactor(self, upper, diagonal)
-
-
-class DenseFactor(Factor):
-    """`upper` is the Cholesky factor in white coordinates."""
-
-    def __init__(self, map_: Whitened, upper: Array, diagonal: Array) -> None:
-        self._map, self._upper, self.pattern = map_, upper, map_.pattern
-        self.pivots = upper.diagonal() ** 2
-        self.cancellation = float(np.sum(diagonal / self.pivots))
-
-    @property
-    def logdet(self) -> float:
-        return super().logdet - 2 * self._map.log_jacobian
-
-    def solve(self, right: Array) -> Array:
-        white = self._map.colour(right, transposed=True)
-        return self._map.colour(lapack.dpotrs(self._upper, white)[0])
-
-    def draw(self, noise: Array) -> Array:
-        return self._map.colour(lapack.dtrtrs(self._upper, noise)[0])
-
-    @cached_property
-    def _covariance(self) -> Array:
-        upper = np.triu(lapack.dpotri(self._upper)[0])
-        return self._map.colour(self._map.colour(upper + np.triu(upper, 1).T).T)
-
-    def entries(self, rows: Array, cols: Array) -> Array:
-        return self._covariance[rows, cols]
-
-    @cached_property
-    def spread(self) -> Matrix:
-        """All of T H^-1 T'."""
-        root = blas.dtrsm(1.0, self._upper, self._map.matrix.T, trans_a=True)
-        return root.T @ root
-
-    def _invert(self) -> Array:
-        return self.spread[self.pattern.rows, self.pattern.cols]

@@ -9,6 +9,7 @@ from pointfit.numerics.cholesky import Factor, row_pairs
 from pointfit.numerics.types import Array, Matrix, dense
 
 _CHUNK = 4_000_000
+_LARGE = 100_000  # entries of a dense Jacobian, which is then not worth a sparse copy
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class FactoredCovariance:
         total = np.square(jacobian @ self.root).sum(-1)
         if self.factor is None:
             return total
+        if isinstance(jacobian, np.ndarray) and jacobian.size > _LARGE:
+            columns = self.carrier.T @ jacobian.T
+            return total + np.einsum("ij,ij->j", columns, self.factor.solve(columns))
         part = sparse.csr_array(jacobian @ self.carrier)
         unsolved = np.diff(part.indptr) > 16
         short = np.flatnonzero(~unsolved)

@@ -1,6 +1,7 @@
 """The inner problem of a Laplace approximation: the joint density as a function of the effects."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple, Protocol
 
@@ -40,6 +41,7 @@ class Inner(NamedTuple):
 
 class Effects(Protocol):
     is_quadratic: bool
+    count: int  # of the rows that one evaluation of the inner problem reads
 
     def given(self, x: Array) -> Callable[[Array], Inner]:
         """The inner problem as a function of the effects, with all else as in `x`."""
@@ -116,10 +118,15 @@ class RowEffects:
     """Exact, from each row's third derivatives and the inverse Hessian on its own pattern."""
 
     def __init__(
-        self, joint: Joint, latent: Array, rows: list[_Rows], more: Sequence[tuple[Array, Array]] = ()
+        self,
+        joint: Joint,
+        latent: Array,
+        rows: list[_Rows],
+        more: Sequence[tuple[Array, Array]] = (),
     ) -> None:
         """The pattern also has room for `more` entries."""
         self.joint, self.latent, self.rows = joint, latent, rows
+        self.count = sum(own.term.count for own in rows)
         pairs = zip(joint.parts, joint.row_weights, strict=True)
         self.others = [
             (p, weights) for p, weights in pairs if not any(p.term is own.term for own in rows)
@@ -146,6 +153,12 @@ class RowEffects:
                 rows.append(_Rows(part.term, weights, latent))
         affordable = sum(own.pair_count for own in rows) < MOST_PAIRS
         return cls(joint, latent, rows) if affordable else None
+
+    def with_others_of(self, joint: Joint) -> "RowEffects":
+        """For a joint density that lacks some parts, none of which reads the effects."""
+        same = copy(self)
+        same.joint, same.others = joint, [pair for pair in self.others if pair[0] in joint.parts]
+        return same
 
     def levels(self) -> Array | None:
         """For each unit, which level of the factor with the most levels it is in."""
@@ -269,7 +282,7 @@ class RowEffects:
 class GeneralEffects:
     """For any objective: the log-determinant is differenced along the moving mode."""
 
-    is_quadratic = False
+    is_quadratic, count = False, 2**40  # it takes a whole Hessian each time
 
     def __init__(self, joint: Objective, latent: Array, strides: Array) -> None:
         self.joint, self.latent, self.strides = joint, latent, strides

@@ -15,6 +15,7 @@ from pointfit.objective.prefixes import representative_share
 from pointfit.terms.base import ALWAYS_DENSE, Term, add_up
 from pointfit.terms.breakpoints import Breakpoint, find_breakpoints
 from pointfit.terms.composite import row_core
+from pointfit.terms.gaussian import GaussianTerm
 from pointfit.terms.threads import in_parallel
 
 _LARGEST_SMALL_HESSIAN = 600
@@ -217,6 +218,11 @@ class Joint(Objective, Units):
     @cached_property
     def _subsamples(self) -> Sequence["Joint"]:
         """A random sample; and, of very many rows, a systematic one, which needs no copy."""
+        costliest = max(self.parts, key=lambda part: part.term.work)
+        term = costliest.term
+        if costliest.is_likelihood and isinstance(term, GaussianTerm) and (few := term.marginal()):
+            parts = [replace(part, term=few) if part is costliest else part for part in self.parts]
+            return [Joint(parts, self.size, self.count, self.weights, self.constant)]
         wanted = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_PARAMETER * self.size)
         if self.count < max(_FEWEST_TO_SAMPLE, 3 * wanted):
             return []

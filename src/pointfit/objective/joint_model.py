@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +18,7 @@ from pointfit.model.inputs.containers import whole_numbers
 from pointfit.model.parameters import Parameters
 from pointfit.model.simulation.feedback import Feedback, drawn
 from pointfit.model.simulation.forecast import without_histories
+from pointfit.model.structure import ModelGraph
 from pointfit.numerics.types import Array
 from pointfit.objective.assembly import Assembly, assemble_joint, factory_for
 from pointfit.objective.request import Request
@@ -40,6 +42,16 @@ def reading_data() -> Iterator[None]:
         ) from error
 
 
+def _for_effects(binding: Binding, request: Request) -> ModelGraph:
+    """The graph, in whichever coordinates make the integration cheap."""
+    graph = binding.graph
+
+    def is_usable(weight: Variable) -> bool:
+        return not graph.unknowns_behind([weight]) and binding.evaluator().value(weight).all()
+
+    return graph.with_totals(request.integrate or (), is_usable)
+
+
 class JointModel:
     """`assembly` holds the joint density of the vector that `parameters` describes."""
 
@@ -53,6 +65,10 @@ class JointModel:
         with reading_data():
             if parameters is None:
                 request.check(self.graph)
+            self.graph = _for_effects(binding, request)
+            if self.graph is not binding.graph:
+                binding, parameters = replace(binding, graph=self.graph), None
+            if parameters is None:
                 parameters = Parameters(binding)
             self.parameters = parameters
             self.binding = binding.with_inputs(self._held_discrete())

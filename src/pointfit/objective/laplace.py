@@ -2,33 +2,24 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from pointfit.errors import Finding, ModelError
-from pointfit.numerics.cholesky import Factor
 from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.differences import GradientDifferencer
 from pointfit.numerics.types import Array, Derivatives, summing_matrix
 from pointfit.objective.base import Latent, Objective, Traits, Units
-from pointfit.objective.effects import Effects, GeneralEffects, Inner, RowEffects
+from pointfit.objective.effects import Effects, GeneralEffects, RowEffects
 from pointfit.objective.groups import Groups
+from pointfit.objective.joint import Joint
 from pointfit.objective.linked_effects import LinkedEffects
+from pointfit.objective.modes import ModeFinder, Peak
+from pointfit.objective.process_sample import process_sample
 from pointfit.terms.breakpoints import Breakpoint
 
 _PRECISION = 1e-12  # of a Hessian that is differenced from the exact gradient
 _SAMPLE_ROWS = 6000
-_MOST_CANCELLATION = 1e9  # in the pivots, which leaves the log-determinant good to 1e-7
-_MOST_IDLE_STEPS = 3  # of the inner ascent that gain nothing, which rounding then limits
-
-
-class Peak(NamedTuple):
-    """The point with its effects at their mode, the joint density there, and its curvature."""
-
-    x: Array
-    value: float
-    factor: Factor
 
 
 class LaplaceMarginal(Objective, Units, Latent):
@@ -45,11 +36,13 @@ class LaplaceMarginal(Objective, Units, Latent):
         names: Collection[str],
         start: Array,
         strides: Array,
+        effects: Effects | None = None,
     ) -> None:
         self.joint, self.coordinates, self.names = joint, coordinates, names
         self.size, self.start, self.strides = joint.traits.size, start, strides
         self.effects: Effects = (
-            RowEffects.of(joint, coordinates)
+            effects
+            or RowEffects.of(joint, coordinates)
             or LinkedEffects.of(joint, coordinates, start, strides)
             or GeneralEffects(joint, coordinates, strides)
         )
@@ -61,8 +54,8 @@ class LaplaceMarginal(Objective, Units, Latent):
             * (visible if isinstance(self.effects, GeneralEffects) else 1)
         )
         self._differencer = GradientDifferencer(central=self.work < 2e8)
-        self._last: Peak | None = None
-        self._factored: tuple[Inner, Factor | None] | None = None
+        self._modes = ModeFinder(self.effects, coordinates, strides[coordinates])
+        self._recent: tuple[Peak, ...] = ()  # the last two, since a search often steps back
         self._slope: tuple[Array, Array, Array] | None = None
 
     @property
@@ -83,57 +76,17 @@ class LaplaceMarginal(Objective, Units, Latent):
 
     def peak(self, x: Array) -> Peak | None:
         """None if there is no regular mode, so that a failed solve is never taken for a value."""
-        last = self._last
-        if last is not None:
+        for known in self._recent:
             x = x.copy()
-            x[self.coordinates] = last.x[self.coordinates]
-            if np.array_equal(x, last.x):
-                return last
-        for guess in ([] if last is None else [last.x]) + [self.start]:
-            if (found := self._solve(x, guess[self.coordinates])) is not None:
-                self._last = found
+            x[self.coordinates] = known.x[self.coordinates]
+            if np.array_equal(x, known.x):
+                self._recent = known, *(other for other in self._recent if other is not known)
+                return known
+        guesses = [(last.x, last.factor) for last in self._recent[:1]] + [(self.start, None)]
+        for guess, factor in guesses:
+            if (found := self._modes.solve(x, guess[self.coordinates], factor)) is not None:
+                self._recent = found, *self._recent[:1]
                 return found
-        return None
-
-    def _factor(self, at: Inner) -> Factor | None:
-        known = self._factored
-        if (
-            known is None
-            or known[0].pattern is not at.pattern
-            or not np.array_equal(known[0].negative_hessian, at.negative_hessian)
-        ):
-            known = self._factored = at, at.pattern.factor(at.negative_hessian)
-        return known[1]
-
-    def _solve(self, x: Array, u: Array) -> Peak | None:
-        inner, limit = self.effects.given(x), self.strides[self.coordinates]
-        at, previous, idle = inner(u), np.inf, 0
-        for _ in range(100):
-            if not np.isfinite(at.value + at.gradient.sum() + at.negative_hessian.sum()):
-                return None
-            factor = self._factor(at)
-            step = (factor or _damped(at)).solve(at.gradient)
-            decrement = float(step @ at.gradient)
-            # The log-determinant is not stationary in the effects, so they must be very exact.
-            exact = self.effects.is_quadratic and decrement < 1e-2
-            if exact or decrement < 1e-19 * len(u) or previous / 100 < decrement < 1e-11:
-                point = x.copy()
-                point[self.coordinates] = u + step
-                if factor is None or factor.cancellation > _MOST_CANCELLATION:
-                    return None
-                return Peak(point, at.value + decrement / 2, factor)
-            step, previous = np.clip(step, -limit, limit), decrement
-            for attempt in range(20):
-                there = inner(u + step)
-                if there.value > at.value - 1e-11 * (1 + abs(at.value)):
-                    break
-                step = step / (2 if attempt < 3 else 8)
-            else:
-                return None
-            idle += attempt > 0 and there.value < at.value + 1e-3 * decrement
-            if idle > _MOST_IDLE_STEPS:
-                return None
-            u, at = u + step, there
         return None
 
     def _laplace(self, peak: Peak) -> float:
@@ -167,11 +120,11 @@ class LaplaceMarginal(Objective, Units, Latent):
 
         own, hessian = gradient(x[free]), None
         if order == 2:
-            kept = self._slope
+            kept = self._recent, self._slope
             hessian = self._differencer.hessian(
                 gradient, x[free], own, self.strides[free], free.tobytes(), basis
             )
-            self._last, self._slope = peak, kept
+            self._recent, self._slope = kept
         return Derivatives(self._laplace(peak), own if basis is None else own @ basis, hessian)
 
     def with_modes(self, x: Array) -> Array:
@@ -192,11 +145,20 @@ class LaplaceMarginal(Objective, Units, Latent):
     @cached_property
     def _likelihood(self) -> "LaplaceMarginal":
         joint = self.joint.likelihood(self.names)
-        return (
-            self
-            if joint is self.joint
-            else LaplaceMarginal(joint, self.coordinates, self.names, self.start, self.strides)
-        )
+        if joint is self.joint:
+            return self
+        if isinstance(self.effects, GeneralEffects) or self._priors_read_effects(joint):
+            return LaplaceMarginal(joint, self.coordinates, self.names, self.start, self.strides)
+        # The inner problem is the same, so its analysis and its last mode carry over.
+        assert isinstance(joint, Joint)
+        effects = self.effects.with_others_of(joint)  # type: ignore[attr-defined]
+        start = self._recent[0].x if self._recent else self.start
+        return LaplaceMarginal(joint, self.coordinates, self.names, start, self.strides, effects)
+
+    def _priors_read_effects(self, kept: Objective) -> bool:
+        assert isinstance(self.joint, Joint) and isinstance(kept, Joint)
+        dropped = (part for part in self.joint.parts if part not in kept.parts)
+        return any(np.isin(part.term.depends, self.coordinates).any() for part in dropped)
 
     def likelihood(self, keep: Collection[str] = ()) -> "LaplaceMarginal":
         return self._likelihood
@@ -245,7 +207,9 @@ class LaplaceMarginal(Objective, Units, Latent):
 
     @cached_property
     def _sample(self) -> "LaplaceMarginal | None":
-        """The rows of a tenth or less of the levels of the largest factor."""
+        """The rows of a tenth or less of the levels of the largest factor, or of a process."""
+        if isinstance(self.effects, LinkedEffects) and (found := process_sample(self.effects)):
+            return LaplaceMarginal(*found, self.names, self.start, self.strides)
         if not isinstance(self.effects, RowEffects) or self.joint.units.count < 3 * _SAMPLE_ROWS:
             return None
         levels = self.effects.levels()
@@ -262,18 +226,5 @@ class LaplaceMarginal(Objective, Units, Latent):
     def check_derivatives(self, x: Array) -> bool:
         changed = self.joint.check_derivatives(self.with_modes(x))
         if changed:
-            self._last = self._slope = None
+            self._recent, self._slope = (), None
         return changed
-
-
-def _damped(at: Inner) -> Factor:
-    """A positive definite stand-in, for climbing where the density is not concave."""
-    diagonal = at.pattern.diagonal
-    scale = np.abs(at.negative_hessian[diagonal])
-    scale = np.where(scale > 0, scale, 1.0)
-    damping, negative_hessian = 1e-3, at.negative_hessian.copy()
-    while True:
-        negative_hessian[diagonal] = scale * (1 + damping)
-        if (factor := at.pattern.factor(negative_hessian)) is not None:
-            return factor
-        damping *= 8

@@ -6,14 +6,18 @@ minus the Hessian of the rows in w, that in u is T' A T for the whole map T from
 """
 
 from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import blas
 
 from pointfit.numerics.cholesky import Factor, Pattern
-from pointfit.numerics.congruence import DenseFactor, SparseMap, Whitened, WithTotals
+from pointfit.numerics.congruence import SparseMap, WithTotals
 from pointfit.numerics.differences import slopes
 from pointfit.numerics.types import Array
+from pointfit.numerics.whitened import DenseFactor, Whitened
 from pointfit.objective.base import Objective
 from pointfit.objective.effects import MOST_PAIRS, Inner, RowEffects, _Rows
 from pointfit.objective.gaussian_rows import GaussianRows
@@ -32,7 +36,6 @@ class _Setting(NamedTuple):
     slopes: Array  # the entries of M
     system: Pattern | WithTotals | Whitened
     means: Array  # of the effects, where a process is centred
-    constant: float
     curvature: Array | float  # of the Gaussian terms, on the pattern
 
 
@@ -61,7 +64,7 @@ class LinkedEffects:
         if sum(own.pair_count for own in rows) > MOST_PAIRS:
             raise NotLinearError
         self.rows = RowEffects(extended, self.working, rows, [g.entries for g in self.gaussians])
-        self.is_quadratic = self.rows.is_quadratic
+        self.is_quadratic, self.count = self.rows.is_quadratic, self.rows.count
         for own in self.gaussians:
             own.attach(self.rows.pattern)
         self._map = self._sparse_map() if links.sparse else None
@@ -82,6 +85,12 @@ class LinkedEffects:
         except NotLinearError:
             return None
 
+    def with_others_of(self, joint: Joint) -> "LinkedEffects":
+        """For a joint density that lacks some parts, none of which reads the effects."""
+        same, others = copy(self), [part for part in self.links.others if part in joint.parts]
+        same.joint, same.links = joint, replace(self.links, others=others)
+        return same
+
     def _sparse_map(self) -> SparseMap:
         own, linear = np.arange(len(self._y)), self.links.sparse
         rows = [own, *(self._number[places[term.rows]] for term, places in linear)]
@@ -101,12 +110,11 @@ class LinkedEffects:
         curvatures = [own.negative_hessian(outer) for own in self.gaussians]
         if system is None or any(own is None for own in curvatures):
             return None
-        constant = self.joint.constant + sum(own.constant for own in links.processes)
         for own in (own for own in links.processes if own.centred is not None):
             means[own.effects] = -own.centred.forms.residuals.values(outer)[0]  # type: ignore[union-attr]
         point = np.concatenate([outer, *(term.rows(outer) for term, _ in links.inner)])
         entries = [np.ones(len(self._y)), *(term.values(outer) for term, _ in links.sparse)]
-        return _Setting(point, np.concatenate(entries), system, means, constant, sum(curvatures))  # type: ignore[arg-type]
+        return _Setting(point, np.concatenate(entries), system, means, sum(curvatures))  # type: ignore[arg-type]
 
     def _whitened(self, x: Array) -> Whitened | None:
         processes, size = self.links.processes, len(self.latent)
@@ -124,12 +132,13 @@ class LinkedEffects:
                 matrix[np.ix_(self._number[own.places], own.effects)] = lower
         white = np.concatenate([own.effects for own in processes])
         centred = [(own.effects, lower) for own, lower in pairs if own.centred is not None]
-        return Whitened(self._pattern, matrix, white, centred)
+        product = processes[0].matrices.triangles(x)[0] if matrix is lowers[0] else None
+        return Whitened(self._pattern, matrix, white, centred, product)
 
     def _forward(self, at: _Setting, u: Array) -> tuple[Array, Array]:
         """The change of y and of w with the effects."""
         if isinstance(at.system, Whitened):
-            y = at.system.matrix @ at.system.whiten(u)
+            y = at.system.times(at.system.whiten(u))
             y[: len(self._direct)] = u[self._direct]
         else:
             y = at.system.forward(u) if isinstance(at.system, WithTotals) else u
@@ -143,7 +152,7 @@ class LinkedEffects:
         system, gradient = at.system, self._in_y(at, gradient)
         if not isinstance(system, Whitened):
             return 0.0, system.backward(gradient) if isinstance(system, WithTotals) else gradient
-        noise, white = system.whiten(u - at.means)[system.white], gradient @ system.matrix
+        noise, white = system.whiten(u - at.means)[system.white], system.times(gradient, True)
         white[system.white] -= noise
         return -noise @ noise / 2 - system.log_jacobian, system.whiten(white, transposed=True)
 
@@ -157,7 +166,7 @@ class LinkedEffects:
         """All but the processes, with derivatives in w, as a function of the effects."""
         rows, weights = self.rows.given(at.point), self.joint.weights
         others = (p.term.evaluate(x, 0, p.row_weights(weights)).value for p in self.links.others)
-        rest = at.constant + sum(others)
+        rest = self.joint.constant + sum(others) + sum(p.constant for p in self.links.processes)
 
         def inner(u: Array) -> Inner:
             found = rows(at.point[self.working] + self._forward(at, u)[1])
@@ -192,7 +201,6 @@ class LinkedEffects:
         inverse, matrix, by_entry = factor.inverse, here.negative_hessian, np.empty(0)
         if self._map is not None:
             inverse, by_entry = self._map.spread(at.slopes, matrix, inverse)
-            matrix = self._map.congruent(at.slopes, matrix)
         adjoints: list[Array] = []
 
         def solve(gradient: Array) -> Array:
@@ -219,7 +227,7 @@ class LinkedEffects:
         for process, cotangent in zip(links.processes, cotangents, strict=True):
             assert isinstance(factor, DenseFactor)
             gradient = self._in_y(at, here.gradient)
-            total += self._through_process(x, process, factor, matrix, gradient, cotangent)
+            total += self._through_process(x, process, factor, gradient, cotangent)
         return total[free]
 
     def _through_process(
@@ -227,7 +235,6 @@ class LinkedEffects:
         x: Array,
         process: Process,
         factor: DenseFactor,
-        matrix: Array,
         gradient: Array,
         cotangent: Array,
     ) -> Array:
@@ -238,13 +245,11 @@ class LinkedEffects:
         """
         total, own = np.zeros(len(x)), self._number[process.places]
         if len(process.matrices.positions):
-            rows, gradient = self._pattern.matrix(matrix)[own], gradient[own]
-            half = np.column_stack([gradient, cotangent - gradient / 2])
-            by_matrix = rows @ (rows @ factor.spread).T + half @ half[:, ::-1].T
-            inside = rows[:, own].tocoo()
-            by_matrix[inside.row, inside.col] -= inside.data
-            found = process.matrices.pull_back(x, 1, by_matrix[None])
-            total[process.matrices.positions] = found.gradient / 2
+            slope = gradient[own]
+            lower = factor.reduction(own)
+            blas.dsyr2(-1.0, slope, cotangent - slope / 2, a=lower.T, overwrite_a=True)
+            found = process.matrices.pull_back(x, 1, lower[None])
+            total[process.matrices.positions] = -found.gradient / 2
         if process.centred is not None:
             total -= process.centred.forms.residuals.pull_back(x, 1, cotangent[None]).gradient
         return total

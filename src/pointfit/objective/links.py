@@ -114,7 +114,7 @@ def find_links(joint: Joint, latent: Array, x: Array) -> Links:
             inner = term.inner if isinstance(term, Composite) else ()
             places = [np.arange(joint.size), *(_place(links, own) for own in inner)]
             composite.append((part, np.concatenate(places)))
-    links.rows = [replace(p, term=_moved(p.term, places, links.size)) for p, places in composite]
+    links.rows = [replace(p, term=moved(p.term, places, links.size)) for p, places in composite]
     for term, places in links.inner:
         if isinstance(term, Coloured) and reads(term, latent):
             links.processes.append(_non_centred(term, places, links, latent, x))
@@ -139,7 +139,7 @@ def _place(links: Links, term: Term) -> Array:
     return links.inner[-1][1]
 
 
-def _moved(term: Term, places: Array, size: int) -> RowTerm:
+def moved(term: Term, places: Array, size: int) -> RowTerm:
     """The row-wise part of a term, reading each of its coordinates from a new place."""
     core = row_core(term)
     assert core is not None
@@ -161,6 +161,20 @@ def _selected(loading: Matrix) -> Array | None:
     is_plain = (np.diff(loading.indptr) == 1).all() and (loading.data == 1).all()
     is_distinct = len(np.unique(loading.indices)) == loading.shape[0]
     return loading.indices if is_plain and is_distinct else None
+
+
+def is_normal(density: Joint, latent: Array, x: Array) -> bool:
+    """Whether the graph shows this to be a normal density of just these effects, with mass one."""
+    term = density.parts[0].term if len(density.parts) == 1 else None
+    if not (isinstance(term, GaussianTerm) and term.power == -1):
+        return False
+    try:
+        effects = _selected(_residual_loading(term, latent, x))
+    except NotLinearError:
+        return False
+    constant = -term.forms.matrices.size * np.log(2 * np.pi) / 2
+    is_whole = effects is not None and len(effects) == len(latent)
+    return is_whole and np.allclose(term.constants, constant, 1e-12)
 
 
 def _centred(part: Part, loading: Matrix, latent: Array, known: list[Process]) -> Process | None:

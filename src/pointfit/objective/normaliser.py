@@ -22,6 +22,7 @@ from pointfit.objective.base import Objective
 from pointfit.objective.effects import RowEffects
 from pointfit.objective.joint import Joint, Part
 from pointfit.objective.laplace import LaplaceMarginal
+from pointfit.objective.links import is_normal
 from pointfit.terms.base import Block, Term, assemble
 
 _SAME_MASS = 1e-7  # in log mass for each effect; above the rounding of a log-determinant
@@ -128,6 +129,8 @@ def normalise(
         if (is_pymcs and not getattr(op, "ndim_supp", 0)) or block <= set(flat):
             continue
         density = Joint([part for part in joint.parts if part.name in block], joint.size, 0)
+        if is_normal(density, np.sort(parameters.coordinates(members)), parameters.start):
+            continue
         found = _normaliser(density, parameters, members, is_pymcs)
         if found is None and has_penalty:
             _refuse_if_estimates_suffer(density, parameters, members)

@@ -4,8 +4,6 @@ The forms and log-determinants become coefficients, and the rest is lowered row 
 serves a multivariate t as well. Where the rest is linear, the term is Gaussian.
 """
 
-from copy import copy
-
 import numpy as np
 from pytensor.graph.basic import Variable
 from scipy import sparse
@@ -14,6 +12,8 @@ from pointfit.algebra.shape import switching_functions
 from pointfit.model.lowering.matrices import factorisations
 from pointfit.numerics.types import Array, Derivatives, Matrix
 from pointfit.terms.base import Term
+from pointfit.terms.coloured import Coloured
+from pointfit.terms.matrices import Covariances
 from pointfit.terms.composite import Composite
 from pointfit.terms.lowered import Given, rowwise_term
 from pointfit.terms.quadratic_forms import QuadraticForms, Residuals, along
@@ -71,10 +71,16 @@ class GaussianTerm(Term):
         return self.power * (own[: self.count] / 2 + own[self.count + self.forms.residuals.owner])
 
     def take(self, rows: Array | slice) -> "GaussianTerm":
-        some = copy(self)
-        some.forms, some.constants = self.forms.of_vectors(rows), self.constants[rows]
-        some.count, some.source, some._condensed = len(some.constants), None, None
-        return some
+        forms = QuadraticForms(self.forms.matrices, self.forms.residuals.take(rows))
+        return GaussianTerm(forms, self.constants[rows], self.power)
+
+    def marginal(self) -> "GaussianTerm | None":
+        """Up to a constant, the density of a few elements of one long vector."""
+        matrices = self.forms.matrices
+        if self.count > 1 or (chosen := matrices.representatives()) is None:
+            return None
+        forms = QuadraticForms(matrices.principal(chosen), self.forms.residuals.elements(chosen))
+        return GaussianTerm(forms, self.constants * len(chosen) / matrices.size, self.power)
 
     def check_derivatives(self, x: Array) -> bool:
         return self.forms.check_derivatives(x)
@@ -83,11 +89,18 @@ class GaussianTerm(Term):
 def gaussian_term(context: Context, var: Variable) -> Term | None:
     given = []
     for found in factorisations(var, context.values):
-        term = sparse_determinant(context, found) or QuadraticForms(context, found)
+        term = sparse_determinant(context, found) or QuadraticForms.of(context, found)
         pairs = (found.forms, 0), (found.half_logdet, term.count - _stack(context, found.matrix))
         given.append(Given(term, {v: at for v, at in pairs if v is not None}, found.checks))
     term = rowwise_term(context, var, given=given) if given else None
     return (_as_gaussian(term) or term) if isinstance(term, Composite) else term
+
+
+def covariances_in(term: Term) -> list[Covariances]:
+    if isinstance(term, Composite):
+        return [own for inner in term.inner for own in covariances_in(inner)]
+    term = term.forms if isinstance(term, GaussianTerm) else term
+    return [term.matrices] if isinstance(term, QuadraticForms | Coloured) else []
 
 
 def _stack(context: Context, matrix: Variable) -> int:

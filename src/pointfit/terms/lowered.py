@@ -47,6 +47,8 @@ class _Lowering(Lowering):
     def _lower(self, var: Variable, index: Index) -> Expr:
         if var in self.true:
             return TRUE
+        if var in self.offsets:
+            return super()._lower(var, index)
         if gram_factor(var, self.values) is not None or coloured(var, self.values):
             return self._parameter(self.append(Inner(var)), var, index)
         if self.count == 1 and (summands := self._linear_summands(var)) is not None:

@@ -1,5 +1,6 @@
 """Matrices whose entries depend on the parameters."""
 
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +13,13 @@ from pointfit.model.lowering.matrices import gram_factor
 from pointfit.numerics.types import Array, Derivatives, Matrix, dense
 from pointfit.terms.base import Term
 from pointfit.terms.route import Context
+from pointfit.terms.rowwise import RowTerm
+from pointfit.terms.threads import in_parallel
+
+_FEWEST_TO_SAMPLE = 800  # rows of a matrix
+_BLOCK = 2**16  # entries whose slopes are found at once, within the cache
+_LARGE = 200  # rows, from which the passes over a matrix matter
+_PROPORTIONAL = 1e-13  # relative miss that is only rounding
 
 
 class Covariances:
@@ -22,21 +30,52 @@ class Covariances:
 
     def __init__(self, context: Context, var: Variable) -> None:
         *batch, self.size, _ = context.values.shape(var)
-        self.count = int(np.prod(batch))
+        self.count, self.var = int(np.prod(batch)), var
         self._below = np.tri(self.size, dtype=bool)
         own, self.positions = context.narrowed(var)
         stack = np.broadcast_to(self._below, (*batch, self.size, self.size))
         self.entries = own.elements(var, np.nonzero(stack))
-        self._known: tuple[Array, Roots | None] | None = None
+        starts = (np.ravel(context.values.value(source)) for source in own.offsets)
+        self._start = np.concatenate([np.empty(0), *starts])
+        self._known: tuple[Array, Array, Roots | None] | None = None
 
-    @cached_property
+    def _places(self, rows: Array, cols: Array) -> Array:
+        high = np.maximum(rows, cols)
+        return high * (high + 1) // 2 + np.minimum(rows, cols)
+
+    def representatives(self) -> Array | None:
+        """A fifth of the rows of one large matrix, which stand for it in a search.
+
+        Half are random, and show long length scales. The rest are the closest neighbours of some
+        of those, and show short ones.
+        """
+        if self.count > 1 or self.size < _FEWEST_TO_SAMPLE or not self.entries.takes_cheaply:
+            return None
+        seeds = np.random.default_rng(0).choice(self.size, self.size // 10, replace=False)
+        hubs = seeds[: len(seeds) // 2]
+        near = self.entries.take(self._places(hubs[:, None], np.arange(self.size)).ravel())
+        closeness = near.rows(self._start).reshape(len(hubs), -1)
+        closeness[:, seeds] = -np.inf
+        return np.union1d(seeds, np.argpartition(closeness, -2)[:, -2:])
+
+    def principal(self, chosen: Array) -> "Covariances":
+        """The one matrix, in these sorted rows and columns alone."""
+        some, (rows, cols) = copy(self), np.tril_indices(len(chosen))
+        some.size, some._below, some._known = len(chosen), np.tri(len(chosen), dtype=bool), None
+        some.entries = self.entries.take(self._places(chosen[rows], chosen[cols]))
+        return some
+
+    @property
     def _diagonal(self) -> Array:
         return np.cumsum(np.arange(1, self.size + 1)) - 1
 
     def lower(self, packed: Array) -> Array:
         """From the entries along the last axis, to matrices with zeros above the diagonal."""
         full = np.zeros((*packed.shape[:-1], self.count, self.size, self.size))
-        flat, rows = full.reshape(-1, self.size, self.size), packed.reshape(-1, self._diagonal[-1] + 1)
+        flat, rows = (
+            full.reshape(-1, self.size, self.size),
+            packed.reshape(-1, self._diagonal[-1] + 1),
+        )
         if len(flat) > self.size:
             flat[:, self._below] = rows
         else:  # a mask is several times faster alone than beside a slice
@@ -51,22 +90,66 @@ class Covariances:
         packed[:, self._diagonal] /= 2
         return packed.ravel()
 
-    def roots(self, x: Array) -> "Roots | None":
-        """None unless every matrix is positive definite."""
+    def _at(self, x: Array) -> tuple[Array, "Roots | None"]:
         own, known = x[self.positions], self._known
         if known is None or not np.array_equal(known[0], own):
-            known = self._known = own, Roots.of(self.lower(self.entries.rows(own)))
-        return known[1]
+            lower = self.lower(self.entries.rows(own))
+            known = self._known = own, lower, Roots.of(lower.copy())
+        return known[1:]
+
+    def triangles(self, x: Array) -> Array:
+        """The matrices, with zeros above the diagonal."""
+        return self._at(x)[0]
+
+    def roots(self, x: Array) -> "Roots | None":
+        """None unless every matrix is positive definite."""
+        return self._at(x)[1]
 
     def pull_back(self, x: Array, order: int, symmetric: Array) -> Derivatives:
         """Derivatives at `positions` of the inner product of the matrices with these."""
         found = self.entries.evaluate(x[self.positions], order, self.cotangent(symmetric))
         return found if order < 2 else found._replace(hessian=dense(found.hessian))
 
+    def _packed_slopes(self, x: Array) -> Array:
+        entries, own = self.entries, x[self.positions]
+        if not isinstance(entries, RowTerm) or entries.count <= _BLOCK:
+            return dense(entries.jacobian(own)).T
+        packed = np.empty((len(own), entries.count))
+
+        def fill(at: int) -> None:
+            rows = slice(at, at + _BLOCK)
+            packed[:, rows] = dense(entries.take(rows).jacobian(own)).T
+
+        list(in_parallel(fill, range(0, entries.count, _BLOCK)))
+        return packed
+
     def slopes(self, x: Array) -> Array:
         """The derivative of the stack in each parameter at `positions`."""
-        lower = self.lower(dense(self.entries.jacobian(x[self.positions])).T)
-        return mirrored(lower)
+        return mirrored(self.lower(self._packed_slopes(x)))
+
+    def relative_slopes(self, x: Array) -> tuple[Array, Array]:
+        """The `slopes` dK, and each K^-1 dK.
+
+        For a scale or a variance of noise dK is c K plus a diagonal, and needs no product.
+        """
+        roots, packed = self.roots(x), self._packed_slopes(x)
+        assert roots is not None
+        slopes, precisions = mirrored(self.lower(packed)), roots.precisions
+        if self.count > 1 or self.size < _LARGE:
+            return slopes, precisions @ slopes
+        entries, relative = self.triangles(x)[0][self._below], np.empty(slopes.shape)
+        diagonal, entries[self._diagonal] = entries[self._diagonal], 0
+        largest = np.argmax(np.abs(entries))
+        for own, slope, product in zip(packed, slopes, relative, strict=True):
+            share = own[largest] / entries[largest] if entries[largest] else 0.0
+            rest = own - share * entries
+            rest[self._diagonal] = 0
+            if np.abs(rest).max() <= _PROPORTIONAL * abs(own[largest]):
+                np.multiply(precisions, own[self._diagonal] - share * diagonal, product)
+                np.einsum("bii->bi", product)[...] += share
+            else:
+                np.matmul(precisions, slope, product)
+        return slopes, relative
 
     def slopes_against(self, x: Array, vectors: Array, owner: Array, symmetric: Array) -> Array:
         """A row of -a' dK a for each vector a, then one of <symmetric, dK> for each matrix."""
@@ -83,10 +166,13 @@ def _products(stack: Array, vectors: Array, owner: Array) -> Array:
 
 
 def mirrored(lower: Array) -> Array:
-    """Symmetric matrices, from ones with zeros above the diagonal."""
-    full = lower + lower.mT
-    np.einsum("...ii->...i", full)[...] /= 2
-    return full
+    """Fill in the zeros above the diagonal, tile by tile so as to stay within the cache."""
+    for at in range(0, lower.shape[-1], _LARGE):
+        own = slice(at, at + _LARGE)
+        lower[..., own, own] += np.tril(lower[..., own, own], -1).mT
+        for tile in (slice(before, before + _LARGE) for before in range(0, at, _LARGE)):
+            lower[..., tile, own] = lower[..., own, tile].mT
+    return lower
 
 
 class Roots:

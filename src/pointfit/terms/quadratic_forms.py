@@ -8,7 +8,7 @@ With P = K^-1, a = P r and S the weighted sum of a a', the trace formulas are
 to which the terms of r and K add their own second derivatives.
 """
 
-from copy import copy
+from itertools import combinations_with_replacement
 
 import numpy as np
 from scipy import sparse
@@ -42,6 +42,11 @@ class Residuals:
         elements = np.arange(len(self.owner))[rows, None] * self.width + np.arange(self.width)
         return Residuals(self.term.take(elements.ravel()), None, self.owner[rows], self.width)
 
+    def elements(self, chosen: Array) -> "Residuals":
+        """Some elements of a single vector."""
+        data = None if self.data is None else self.data[:, chosen]
+        return Residuals(self.term.take(chosen), data, self.owner, len(chosen))
+
     def pull_back(self, x: Array, order: int, cotangents: Array) -> Derivatives:
         own = cotangents.ravel() if self.data is None else -cotangents.sum(0)
         return self.term.evaluate(x, order, own)
@@ -67,38 +72,34 @@ class Residuals:
 class QuadraticForms(Term):
     """Each vector's form, followed by half the log-determinant of each matrix."""
 
-    def __init__(self, context: Context, found: Factorised) -> None:
-        values, self.size = context.values, context.size
-        matrices = self.matrices = Covariances(context, found.matrix)
-        shape = (0,) if found.forms is None else values.shape(found.forms)
-        stack = np.arange(matrices.count).reshape(values.shape(found.matrix)[:-2])
-        owner = np.empty(0, int) if found.forms is None else np.broadcast_to(stack, shape).ravel()
-        if found.residuals is None:
-            self.residuals = Residuals(context.nothing(), None, owner, matrices.size)
-        elif matrices.count == 1 and (pair := shared_mean(found.residuals, values)):
-            data = np.asarray(values.value(pair[0]), float).reshape(-1, matrices.size)
-            self.residuals = Residuals(context.term(pair[1]), data, owner, matrices.size)
-        else:
-            whole = values.shape(found.residuals)
-            grids = np.indices(whole, sparse=True)
-            picks = tuple(np.broadcast_to(g, (*shape, matrices.size)).ravel() for g in grids)
-            term = context.elements(found.residuals, picks)
-            self.residuals = Residuals(term, None, owner, matrices.size)
-        self.count = len(owner) + matrices.count
-        self.depends = np.union1d(matrices.positions, self.residuals.term.depends)
-        self.work = matrices.entries.work + self.residuals.term.work
+    def __init__(self, matrices: Covariances, residuals: Residuals) -> None:
+        self.matrices, self.residuals, self.size = matrices, residuals, residuals.term.size
+        self.count = len(residuals.owner) + matrices.count
+        self.depends = np.union1d(matrices.positions, residuals.term.depends)
         moving = 1.0 + len(matrices.positions)
-        self.work += _CALLS + moving * matrices.count * matrices.size**2 * (4 * matrices.size + moving)
+        algebra = moving * matrices.count * matrices.size**2 * (4 * matrices.size + moving)
+        self.work = matrices.entries.work + residuals.term.work + algebra + _CALLS
+
+    @classmethod
+    def of(cls, context: Context, found: Factorised) -> "QuadraticForms":
+        values, matrices = context.values, Covariances(context, found.matrix)
+        if found.forms is None or found.residuals is None:
+            none = Residuals(context.nothing(), None, np.empty(0, int), matrices.size)
+            return cls(matrices, none)
+        shape, width = values.shape(found.forms), matrices.size
+        stack = np.arange(matrices.count).reshape(values.shape(found.matrix)[:-2])
+        owner = np.broadcast_to(stack, shape).ravel()
+        if matrices.count == 1 and (pair := shared_mean(found.residuals, values)):
+            data = np.asarray(values.value(pair[0]), float).reshape(-1, width)
+            return cls(matrices, Residuals(context.term(pair[1]), data, owner, width))
+        grids = np.indices(values.shape(found.residuals), sparse=True)
+        picks = tuple(np.broadcast_to(grid, (*shape, width)).ravel() for grid in grids)
+        term = context.elements(found.residuals, picks)
+        return cls(matrices, Residuals(term, None, owner, width))
 
     @property
     def precision(self) -> float:
         return max(self.matrices.entries.precision, self.residuals.term.precision)
-
-    def of_vectors(self, rows: Array | slice) -> "QuadraticForms":
-        some = copy(self)
-        some.residuals = self.residuals.take(rows)
-        some.count = len(some.residuals.owner) + self.matrices.count
-        return some
 
     def rows(self, x: Array) -> Array:
         if x.ndim > 1:
@@ -143,8 +144,8 @@ class QuadraticForms(Term):
             )
             gradient[where] = found.gradient
             if order == 2:
-                slopes = matrices.slopes(x)
-                traces = _traces(slopes, roots.precisions, scatter, solved, weights, by_matrix)
+                slopes, turned = matrices.relative_slopes(x)
+                traces = _traces(slopes, turned, scatter, solved, weights, by_matrix)
                 blocks.append(Block(where, where, found.hessian + traces, False))
         if order == 2 and len(residuals.term.depends):
             blocks += self._residual_blocks(x, roots, residuals, weights, solved, slopes)
@@ -233,25 +234,24 @@ def _times(precisions: Array, owner: Array, weights: Array, columns: Matrix) -> 
 
 def _traces(
     slopes: Array,
-    precisions: Array,
+    turned: Array,
     scatter: Array,
     solved: Array,
     weights: Array,
     by_matrix: Array,
 ) -> Array:
-    """2 tr(dK P dK S) - tr(P dK P dK) / 2, for each pair of parameters."""
+    """2 tr(dK P dK S) - tr(P dK P dK) / 2, for each pair of parameters. `turned` is P dK."""
     count, width = len(slopes), slopes.shape[-1]
-    turned = np.empty(slopes.shape)
-    for slope, product in zip(slopes, turned, strict=True):
-        diagonal = np.diagonal(slope, 0, 1, 2)
-        if np.count_nonzero(slope) == np.count_nonzero(diagonal):  # as for a variance of noise
-            np.multiply(precisions, diagonal[:, None], product)
-        else:
-            np.matmul(precisions, slope, product)
-    if len(precisions) == 1 and len(solved) < width:
+    if len(scatter) == 1 and len(solved) < width:
         left, right = slopes[:, 0] @ solved.T, turned[:, 0] @ solved.T * weights
     else:
         left, right = slopes, turned @ scatter
     forms = left.reshape(count, -1) @ right.reshape(count, -1).T
+    if len(scatter) == 1 and count < 8:  # few and perhaps large, so not worth a transposed copy
+        pairs = combinations_with_replacement(range(count), 2)
+        logdets = np.empty((count, count))
+        for i, j in pairs:
+            logdets[i, j] = logdets[j, i] = np.einsum("ij,ji", turned[i, 0], turned[j, 0])
+        return forms + forms.T - by_matrix[0] / 2 * logdets
     flipped = np.multiply(turned.mT, by_matrix[:, None, None] / 2, order="C")
     return forms + forms.T - turned.reshape(count, -1) @ flipped.reshape(count, -1).T
