@@ -1,9 +1,9 @@
 """What a PyMC model declares, as graphs of its parameters and data. The model is never changed."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from copy import copy
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -31,6 +31,7 @@ from pytensor.xtensor.type import XTensorType
 
 from pointfit.errors import ModelError
 from pointfit.model.building import building
+from pointfit.model.captures import reject_captured_variables
 from pointfit.model.evaluation.evaluator import through
 from pointfit.model.minibatch import over_all_batches, total_size_factor
 from pointfit.model.omissions import omitted
@@ -113,6 +114,7 @@ class ModelGraph:
         self._values = {d.rv: d.value for d in self.random.values()}
         self._transforms = {d.rv: d.transform for d in self.random.values()}
         self._aliases = {rv: self.observed[rv.name].value for rv in model.observed_RVs}
+        reject_captured_variables(model)
         self.densities = self._densities(model)
         declared = [*model.basic_RVs, *model.potentials, *model.deterministics]
         observations = [d.data for d in self.observed.values()]
@@ -127,7 +129,7 @@ class ModelGraph:
     def with_totals(self, names: Collection[str], is_usable: Callable[[Variable], bool]) -> Self:
         """With those of the named effects that `cumsum` adds up in the coordinates of the sums."""
         unknowns = (self.unknowns[name] for name in names)
-        effects = {own.value: own.name for own in unknowns if not (own.transform or own.is_discrete)}
+        effects = {v.value: v.name for v in unknowns if not (v.transform or v.is_discrete)}
         if self.totals or not effects:
             return self
         with building():

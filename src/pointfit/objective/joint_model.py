@@ -25,6 +25,7 @@ from pointfit.objective.request import Request
 from pointfit.terms.base import Term
 from pointfit.terms.bounds import derived_bounds, formula_bounds, reach
 from pointfit.terms.composite import is_flat
+from pointfit.terms.increments import Increments
 
 
 @contextmanager
@@ -133,7 +134,9 @@ class JointModel:
     def linked_rows(self) -> list[str]:
         """The likelihood terms whose rows read one another through the parameters."""
         values = self.traced()
-        return [n for n in self.assembly.first_unit if reads_other_rows(self.binding, n, values)]
+        totals = {p.name for p in self.assembly.joint.parts if isinstance(p.term, Increments)}
+        names = (name for name in self.assembly.first_unit if name not in totals)
+        return [name for name in names if reads_other_rows(self.binding, name, values)]
 
     @property
     def digest(self) -> str:

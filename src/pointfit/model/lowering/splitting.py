@@ -48,6 +48,9 @@ def _pieces(var: Variable, values: Evaluator, kept: Kept) -> list[Variable]:
         return [op(first, *node.inputs[1:]), *others]
     if isinstance(op, Sum) and not truncates(node) and (is_single or 0 not in op.axis):
         return _pieces(node.inputs[0], values, kept) if var.ndim == 0 else [node.inputs[0]]
+    if isinstance(op, Sum) and not truncates(node):
+        others = [axis for axis in range(node.inputs[0].ndim) if axis not in op.axis]
+        return [node.inputs[0].transpose(*others, *op.axis)]
     if isinstance(op, DimShuffle) and is_single:
         source = _unshuffled(var)
         if source.owner and is_product(source.owner.op):
