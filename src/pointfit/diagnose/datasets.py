@@ -129,5 +129,11 @@ def degrees(solution: Solution) -> xr.Dataset | None:
 
 def bounds(solution: Solution) -> tuple[xr.Dataset, xr.Dataset]:
     support = cache(lambda name: solution.problem.interval_limits(name, solution.x))
-    lower = labelled(solution, lambda name: support(name)[0], lambda _: True)
-    return lower, labelled(solution, lambda name: support(name)[1], lambda _: True)
+    problem = solution.problem
+
+    def deferred(name: str) -> bool:
+        """Whatever is deferred checks the large arrays anew, which costs more than these bounds."""
+        return not (problem.binding.watched and name in problem.graph.unknowns)
+
+    lower = labelled(solution, lambda name: support(name)[0], deferred)
+    return lower, labelled(solution, lambda name: support(name)[1], deferred)
