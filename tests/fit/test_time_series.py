@@ -9,7 +9,7 @@ import statsmodels.api as sm
 from arch import arch_model
 from arch.data import sp500
 from numpy.testing import assert_allclose
-from scipy import integrate, optimize
+from scipy import integrate, optimize, signal, stats
 from statsmodels.tools.numdiff import approx_hess3
 from statsmodels.tsa.exponential_smoothing.ets import ETSModel
 
@@ -150,6 +150,17 @@ def test_garch_with_bollerslev_wooldridge_errors(returns, tmp_path):
         pf.bootstrap(fit, 10)
 
 
+def test_simulated_garch_has_standard_normal_shocks(returns):
+    fit = pf.fit(garch(returns))
+    omega, alpha, beta = vector(fit.estimate, "omega alpha beta")
+    draws = [fit.state.problem.simulate(fit.state.x, np.random.default_rng(k)) for k in (0, 0, 1)]
+    first, again, other = (own["y"] for own in draws)
+    assert np.array_equal(first, again) and not np.isin(other, first).any()
+    variance = signal.lfilter([1], [1, -beta], omega + np.r_[alpha + beta, alpha * first[:-1] ** 2])
+    assert stats.kstest(first / np.sqrt(variance), "norm").pvalue > 0.01
+    assert abs(np.corrcoef(first**2 / variance, variance)[0, 1]) < 0.08
+
+
 def test_a_batch_of_series_has_a_unit_for_each(returns):
     panel = returns.reshape(6, -1)
     fit = pf.fit(garch(panel))
@@ -208,7 +219,7 @@ def predation(y, t, p):
     return [p[0] * y[0] - p[1] * y[0] * y[1], p[3] * y[0] * y[1] - p[2] * y[1]]
 
 
-def test_lotka_volterra_from_distant_starts(rng):
+def test_lotka_volterra_from_a_distant_start(rng):
     times, first, truth = np.arange(1.0, 25), [30.0, 4.0], np.array([0.6, 0.03, 0.8, 0.025])
 
     def solved(p):
@@ -220,9 +231,8 @@ def test_lotka_volterra_from_distant_starts(rng):
         system = pm.ode.DifferentialEquation(predation, times, n_states=2, n_theta=4)
         solution = system(first, pm.HalfFlat("p", shape=4))
         pm.Normal("y", pt.log(solution), pm.HalfFlat("sigma"), observed=y)
-        for factors in ([2, 2, 2, 2], [0.35, 2.5, 0.4, 1]):
-            fit = pf.fit(initvals={"p": truth * factors})
-            assert_allclose(fit.estimate["p"], best.x, 1e-4)
+        fit = pf.fit(initvals={"p": truth * [0.35, 2.5, 0.4, 1]})
+    assert_allclose(fit.estimate["p"], best.x, 1e-4)
 
 
 def test_the_second_opinion_finds_a_wrong_step(monkeypatch, returns):

@@ -77,7 +77,10 @@ class GeneralTerm(Term):
             return None
 
     def _rows(self, local: Array) -> Array:
-        found = self._run("rows", (), local)
+        # Compiling a loop takes far longer than a fit, so the gradient's program serves for both.
+        shares = self.programs.loops and self._trusted and self._all
+        found = self._run("gradient", self._all, local, np.ones(self.count)) if shares else None
+        found = found or self._run("rows", (), local)
         return np.full(self.count, np.nan) if found is None else found[0]
 
     def _value(self, local: Array, weights: Array) -> float:

@@ -93,6 +93,13 @@ class Evaluator:
         self._depth = 0
         self._origins = dict.fromkeys(inputs, _DATA) | dict.fromkeys(parameters, _PARAMETERS)
 
+    def has_value(self, var: Variable) -> bool:
+        return var in self._values
+
+    def remember(self, var: Variable, value: Any) -> None:
+        """Take a value that was computed elsewhere."""
+        self._values[var] = value
+
     def declare(self, var: Variable, value: Any) -> None:
         """Add a placeholder that counts as a parameter, such as the state inside a loop."""
         self._values[var], self._origins[var] = value, _PARAMETERS
@@ -243,12 +250,13 @@ class Evaluator:
     def _scan_shape(self, var: Variable) -> tuple[int, ...]:
         """PyTensor's own rule often asks the output itself, which would run the loop."""
         node = var.owner
-        if var.index < len(node.op.info.tap_array):
+        if (position := var.index - len(node.op.info.tap_array)) < 0:
             return self.shape(node.inputs[1 + node.op.info.n_seqs + var.index])
         step = step_of(node)
         if not self._values.keys() >= step.reads.keys() | step.carried.keys():
             self.declare_step(step)
-        return int(self.value(node.inputs[0])), *self.shape(step.results[var.index])
+        length = self.value(node.op.outer_nitsot(node.inputs)[position])
+        return int(length), *self.shape(step.results[var.index])
 
     def _broadcast(self, inputs: list[Variable]) -> tuple[int, ...]:
         shapes = {self.shape(var) for var in inputs}

@@ -8,12 +8,13 @@ import numpy as np
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import walk
 from pytensor.scan.op import Scan
+from pytensor.tensor.random.type import RandomType
 
 from pointfit.algebra.build import add
 from pointfit.algebra.expression import ZERO, Expr, ordered
 from pointfit.algebra.native.ode import Integration
 from pointfit.algebra.native.stages import Read, Ring, Stage
-from pointfit.model.evaluation.evaluator import value_inputs
+from pointfit.model.evaluation.evaluator import Evaluator, value_inputs
 from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.evaluation.steps import Step, depths, has_plain_steps, step_of
 from pointfit.model.lowering.elements import SHORT
@@ -64,7 +65,8 @@ def _plain_step(node: Apply, copy: int = 0) -> Step:
     if not has_plain_steps(node):
         raise UnsupportedError("a scan that stops by itself, or the gradient of a scan")
     step = step_of(node, copy)
-    if step.carried and not step.carried.keys().isdisjoint(walk(step.results, value_inputs)):
+    arrays = {var for var in step.carried if not isinstance(var.type, RandomType)}
+    if arrays and not arrays.isdisjoint(walk(step.results, value_inputs)):
         raise UnsupportedError("a scan that reads a state which it does not trace")
     return step
 
@@ -88,6 +90,7 @@ class ScanLoop(Loop):
         self.slots: dict[Element, int] = {}
         self.first, self.rows = (rows.other(n * self.series) for n in (self.depth, self.length))
         self.time, self.own = self._places(self.rows)
+        self.rows.placeholders |= dict.fromkeys(self.step.carried, _generator)
         for var, (array, offset) in self.step.reads.items():
             place = self.rows.entry(self.rows.array(self.time) + offset)
             self.rows.placeholders[var] = partial(_at, self.rows, array, place)
@@ -157,6 +160,10 @@ class ScanLoop(Loop):
         return dict(zip(self.node.outputs, found, strict=False))
 
 
+def _generator(_: Index) -> Expr:
+    raise UnsupportedError("a random generator")
+
+
 def _at(rows: LoopReader, array: Variable, place: int | Each, index: Index) -> Expr:
     return rows.at(array, (place, *index))
 
@@ -218,6 +225,14 @@ def _unrolled(rows: LoopReader, var: Variable, index: Index) -> Expr:
     return rows.at(step.results[var.index], index[1:])
 
 
+def _forgets(node: Apply, values: Evaluator) -> bool:
+    """Whether a rewrite has shortened an output."""
+    lengths = zip(node.outputs, depths(node), strict=False)
+    return has_plain_steps(node) and any(
+        values.shape(var)[0] != depth + values.value(node.inputs[0]) for var, depth in lengths
+    )
+
+
 class Loops:
     """The rule for the outputs of recursions. Those in `coupled` have no batch of few series."""
 
@@ -232,6 +247,8 @@ class Loops:
                 if not is_scan:
                     raise UnsupportedError("an ODE inside a scan")
                 return _unrolled(rows, var, index)
+            if is_scan and _forgets(node, rows.values):
+                raise UnsupportedError("a scan that keeps only its last steps")
             may_batch = node not in self.coupled
             self.known[node] = ScanLoop(node, rows, may_batch) if is_scan else OdeLoop(node, rows)
         return self.known[node].read(rows, var, index)

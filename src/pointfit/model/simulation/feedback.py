@@ -22,6 +22,7 @@ from pointfit.model.evaluation.evaluator import Evaluator, through, value_inputs
 from pointfit.model.inputs.binding import Binding
 from pointfit.model.inputs.containers import uncast
 from pointfit.model.inputs.new_data import describe
+from pointfit.model.simulation.scans import value_with_compiled_scans
 from pointfit.numerics.types import Array
 
 _PICKS = Subtensor | AdvancedSubtensor | DimShuffle | Reshape
@@ -200,7 +201,11 @@ class Feedback:
                 if step is not None:
                     if len(step[1]) > densities[step[0]].type.ndim:
                         return False
-                    before.append(np.array(values.value(densities[step[0]]))[step[1]].copy())
+                    before.append(
+                        np.array(value_with_compiled_scans(values, densities[step[0]]))[
+                            step[1]
+                        ].copy()
+                    )
             for (name, part), density in zip(steps, before, strict=True):
                 after = np.asarray(values.value(densities[name]))[part]
                 if not np.allclose(density, after, _SAME_DENSITY, 0):
@@ -211,7 +216,7 @@ class Feedback:
 def drawn(values: Evaluator, draw: Variable, name: str, like: Array) -> Array:
     """New values of an observed variable, with the type and shape of its data."""
     try:
-        return np.asarray(values.value(draw), like.dtype).reshape(like.shape)
+        return np.asarray(value_with_compiled_scans(values, draw), like.dtype).reshape(like.shape)
     except (NotImplementedError, ValueError, TypeError) as error:
         raise ModelError(f"New values of `{name}` cannot be simulated: {error}") from error
 
