@@ -17,22 +17,26 @@ from pointfit.diagnose.integration_error import first_rule, measure, second_rule
 from pointfit.diagnose.integration_place import HARMLESS_GAP, HARMLESS_SHIFT, Error, Place
 from pointfit.diagnose.verdict import certify
 from pointfit.errors import Finding, FitError, listing
-from pointfit.numerics.types import Array
+from pointfit.numerics.newton import NewtonResult
+from pointfit.numerics.quadratic import quadratic_model_at
+from pointfit.numerics.types import Array, Derivatives
 from pointfit.objective.problem import Problem
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.objective.rules import Rule
 from pointfit.optimize.first_point import feasible_start, prepare, restrict_problem
 from pointfit.optimize.layout import Layout
 from pointfit.optimize.local_maxima import LocalMaxima
-from pointfit.optimize.maximum import Failure
+from pointfit.optimize.maximum import Failure, Maximum
 from pointfit.optimize.search import Outcome, Search
 from pointfit.optimize.surrogate import certify_by_surrogate
 from pointfit.result import Fit
 
 _REFUSED_SHIFT = 1.0  # SE of error that may remain in the estimates, with a finding
 _MOST_RULES = 5  # that one fit tries
-_CHORD_STEPS = 4  # with the last rule's Hessian
-_CHORD_CONVERGED = 1e-4  # decrement: near enough to a rule's maximum to measure its error
+_CHORD_STEPS = 5  # with the last rule's Hessian
+_CHORD_CONVERGED = 1e-7  # decrement that the last of them is expected to leave
+_CHORD_MISS = 0.1  # relative error of that Hessian, up to which they converge quickly
+_CARRIED_HESSIAN = 0.02  # and up to which a large model keeps it, so that errors are within 1%
 
 type Searcher = Callable[[Problem], tuple[RestrictedObjective, Outcome]]
 
@@ -83,41 +87,66 @@ def _with_chosen_rule(problem: Problem, search: Searcher) -> Fit:
             problem, (restricted, found) = other, again
     if not found.maxima:
         raise explain(problem, found.failures[0])
-    place, is_certified = _place(problem, found), True
-    for rules_left in reversed(range(_MOST_RULES)):
-        error = measure(place, is_final=False)
-        if error.shift <= HARMLESS_SHIFT or error.better is None or not rules_left:
+    return _refined(problem, restricted, found, search)
+
+
+def _refined(
+    problem: Problem, restricted: RestrictedObjective, found: Outcome, search: Searcher
+) -> Fit:
+    """`found` lags behind `place` for as long as chord steps serve between the rules."""
+    place = certified = _place(problem, found)
+    error, miss = measure(place, is_final=False), 0.0
+    for _ in range(_MOST_RULES):
+        if error.shift <= HARMLESS_SHIFT or error.better is None:
             break
         problem = problem.with_rule(error.better, place.x)
-        near = _chord_steps(problem, place) if found.maxima[0].is_regular else None
-        if is_certified := near is None:
-            found = _climb_again(problem, restricted, found, place, search, error)
-        place = near or _place(problem, found)
+        if found.maxima[0].is_regular and (chord := _chord_steps(problem, place)):
+            place, miss = chord[0], miss + chord[1]
+        else:
+            found, miss = _climb_again(problem, restricted, found, place, search, error), 0.0
+            place = certified = _place(problem, found)
+        error = Error(*error.left) if error.left else measure(place, is_final=False)
     if error.shift > _REFUSED_SHIFT:
         raise _refusal(problem, place, error)
     if abs(error.gap) > HARMLESS_GAP:
-        problem = problem.with_rule(place.rule._replace(offset=error.gap), place.x)
-        is_certified = False
-    if not is_certified:
-        found = _climb_again(problem, restricted, found, place, search, error)
+        problem = problem.with_rule(place.rule._replace(offset=float(error.gap)), place.x)
+    if Rule.of(problem.request) != certified.rule or place is not certified:
+        is_plain = len(found.maxima) == 1 and found.maxima[0].is_regular
+        is_costly = place.is_large and place.rule.method != "quadrature"
+        if is_plain and is_costly and miss < _CARRIED_HESSIAN:
+            found = replace(found, maxima=[_with_carried_hessian(problem, place)])
+        else:
+            found = _climb_again(problem, restricted, found, place, search, error)
     return _with_doubt(conclude(problem, restricted.on(problem.objective), found), problem, error)
 
 
-def _chord_steps(problem: Problem, place: Place) -> Place | None:
-    """Near the new rule's maximum by the last one's Hessian, or None if that no longer serves."""
+def _chord_steps(problem: Problem, place: Place) -> tuple[Place, float] | None:
+    """The new rule's maximum by the last one's Hessian, with that Hessian's relative error.
+
+    Each step shrinks the distance by that error. None if it is too large to serve.
+    """
     restricted, z, last = place.restricted.on(problem.objective), place.z, np.inf
     for _ in range(_CHORD_STEPS if len(z) else 0):
         if (gradient := restricted(z, 1).gradient) is None:
             break
         step = place.curvature.solve(gradient)
         decrement = float(step @ gradient)
-        if not (decrement < last / 25 and np.all(np.abs(step) < restricted.stride)):
+        miss = np.sqrt(decrement / last)
+        if not (miss < _CHORD_MISS and np.all(np.abs(step) < restricted.stride)):
             break
         z = z + step
-        if decrement**2 < _CHORD_CONVERGED * last < np.inf:
-            return replace(place, rule=Rule.of(problem.request), restricted=restricted, z=z)
+        if last < np.inf and decrement * miss**2 < _CHORD_CONVERGED:
+            return replace(place, rule=Rule.of(problem.request), restricted=restricted, z=z), miss
         last = decrement
     return None
+
+
+def _with_carried_hessian(problem: Problem, place: Place) -> Maximum:
+    """The regular maximum of a coarser rule has moved a little, and kept its curvature."""
+    restricted, z = place.restricted.on(problem.objective), place.z
+    at = Derivatives(restricted(z, 0).value, np.zeros(len(z)), place.curvature.at.hessian)
+    ascent = NewtonResult(z, at.value, quadratic_model_at(restricted, z, at), True)
+    return Maximum(restricted.point(z), at.value, restricted, ascent)
 
 
 def _climb_again(

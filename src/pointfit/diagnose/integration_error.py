@@ -8,13 +8,15 @@ import numpy as np
 
 from pointfit.diagnose.integration_place import (
     HARMLESS_SHIFT,
-    MEASURING,
+    PASSES_PER_SOLVE,
     Error,
     Place,
     error_of,
     shift_of,
 )
 from pointfit.diagnose.sampled_error import sampled_error
+from pointfit.numerics.types import Array
+from pointfit.objective.gaussian_model import CONVERGED, ROUGH, SAFE_POINTS
 from pointfit.objective.importance import is_exact
 from pointfit.objective.pair_terms import pair_terms
 from pointfit.objective.propagation import Propagation
@@ -24,10 +26,10 @@ from pointfit.objective.rules import Integral, Rule
 _AGREEMENT = 0.02  # SE and nats within which a rule is as good as a finer one
 _POINTS = (4, 6, 9, 13, 19, 29, 43, 65, 100, 150, 225)  # each half as many again as the last
 _FIRST_POINTS = 9
-_SAFE_POINTS = 65  # for EP's tilted moments, before their widths are known
+_NEARBY = 1.0  # SE within which the pair terms need not be measured again
+_PAIR_PULL = 2.5  # the most by which its size understates the shift of EP's next term
 _FINER = 1.3  # times the points, for a rule that can judge another
 _MOST_EVALUATIONS = 3e7  # rows times nodes, for groups of several effects
-_PASSES_PER_SOLVE = 8  # over the rows, for EP from nearby sites
 
 
 def finer_points(integral: Integral, points: int) -> list[int]:
@@ -57,7 +59,7 @@ def second_rule(integral: Integral) -> Rule | None:
         return Rule("quadrature", max(n for n in finer if n <= 2 * _FIRST_POINTS + 1))
     model, start = integral.gaussian, integral.laplace.start
     applies = model.sites and model.points_needed(start, True) and is_exact(model.marginal(), start)
-    return Rule("propagation", _SAFE_POINTS) if applies else None
+    return Rule("propagation", SAFE_POINTS) if applies else None
 
 
 def measure(place: Place, is_final: bool) -> Error:
@@ -93,6 +95,24 @@ def _by_quadrature(place: Place, finer: list[int], is_final: bool) -> Error:
     return error_of(readings[-1] - readings[0], rules[-1])
 
 
+def _pairs(place: Place, rough: Propagation, first: Array) -> Array:
+    """The value and slopes of EP's next term. `first` is what EP itself adds to Laplace's."""
+    found, directions = np.zeros(len(first)), np.eye(len(place.z))
+    if place.is_large:
+        # The next term pulls much as the first did, and about in proportion to its size.
+        found[0] = pair_terms(rough, place.x)
+        found[1:] = first[1:] * min(_PAIR_PULL * abs(found[0]) / max(abs(first[0]), 1e-300), 1)
+        if not shift_of(found) > HARMLESS_SHIFT:
+            return np.nan_to_num(found)
+        directions, found[1:] = first[None, 1:] / shift_of(first), 0
+    exact = Propagation(rough.base, rough.points, rough.model, CONVERGED)
+    found[0] = pair_terms(exact, place.x)
+    for direction in directions:
+        there, length = place.beside(direction)
+        found[1:] += direction * (pair_terms(exact, there) - found[0]) / length
+    return np.nan_to_num(found)
+
+
 def _by_propagation(place: Place, is_final: bool) -> Error | None:
     """None if EP does not apply, or does not settle."""
     integral, x, (method, size, _) = place.integral, place.x, place.rule
@@ -103,25 +123,15 @@ def _by_propagation(place: Place, is_final: bool) -> Error | None:
         return None
     if is_used and points > size:
         return Error(np.inf, 0.0, Rule(method, points))
-    propagation = Propagation(integral.laplace, size if is_used else points, model, is_rough=True)
+    propagation = Propagation(integral.laplace, size if is_used else points, model, ROUGH)
     own = place.own if method == "propagation" else place.reading(propagation)
     if not np.isfinite(own).all():
         return None
     if is_final and shift_of(own - place.own) > HARMLESS_SHIFT:
         return error_of(own - place.own, None)
     laplace = place.reading(integral.laplace) if is_used else place.own
-    first, pairs = own - laplace, np.zeros(len(own))
-    directions = np.eye(len(place.z))
-    if len(place.z) * _PASSES_PER_SOLVE * place.pass_work > MEASURING:
-        # The next term pulls much as the first did; and if that is harmless, so is the next.
-        is_worthwhile = HARMLESS_SHIFT < shift_of(first) < np.inf
-        directions = first[None, 1:] / shift_of(first) if is_worthwhile else directions[:0]
-    if len(directions) or not is_final:
-        pairs[0] = pair_terms(propagation, x)
-    for direction in directions:
-        there, length = place.beside(direction)
-        pairs[1:] += direction * (pair_terms(propagation, there) - pairs[0]) / length
-    pairs = np.nan_to_num(pairs)
+    first = own - laplace
+    pairs = np.zeros(len(own)) if is_final and place.is_large else _pairs(place, propagation, first)
     if method == "pair terms":
         # The terms of the expansion shrink about geometrically.
         return Error(shift_of(pairs) ** 2 / max(shift_of(first + pairs), shift_of(pairs), 1e-300))
@@ -131,7 +141,10 @@ def _by_propagation(place: Place, is_final: bool) -> Error | None:
     points = size if is_used else model.points_needed(x, is_rough=False) or points
     if (
         shift_of(pairs) > HARMLESS_SHIFT / 2
-        and place.affordable(shift_of(pairs)) > _PASSES_PER_SOLVE
+        and place.affordable(shift_of(pairs)) > PASSES_PER_SOLVE
     ):
         return error._replace(better=Rule("pair terms", points))
-    return error if is_used else error._replace(better=Rule("propagation", points))
+    if is_used:
+        return error
+    left = (shift_of(pairs), pairs[0]) if place.is_large and error.shift < _NEARBY else None
+    return error._replace(better=Rule("propagation", points), left=left)

@@ -21,6 +21,7 @@ HARMLESS_GAP = 0.1  # nats by which it may change the log-likelihood
 MEASURING = 1e9  # floating-point operations (half a second) for a slope in every direction
 _REMOVING = 1e10  # and to remove a harmless shift by differences; it grows as the shift squared
 _MOST_REMOVING = 3e11
+PASSES_PER_SOLVE = 8  # over the rows, for EP from nearby sites
 _STEP = 0.1  # SE, for the slope of a term that has only a value
 
 
@@ -34,6 +35,7 @@ class Error(NamedTuple):
     shift: float = 0.0
     gap: float = 0.0
     better: Rule | None = None
+    left: tuple[float, float] | None = None  # the shift and gap of `better`, if they are known
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ class Place:
     def pass_work(self) -> float:
         laplace = self.integral.laplace
         return laplace.joint.traits.work + 1e3 * len(laplace.coordinates)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a slope of EP in every direction costs more than a routine check may."""
+        return len(self.z) * PASSES_PER_SOLVE * self.pass_work > MEASURING
 
     def affordable(self, shift: float) -> float:
         """Passes over the rows for each value of a term that is differenced to remove `shift`."""

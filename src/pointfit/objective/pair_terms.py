@@ -12,7 +12,6 @@ from pointfit.numerics.types import Array, Matrix, scale_rows, summing_matrix
 from pointfit.objective.propagation import Propagation
 from pointfit.objective.sites import ORDERS
 
-_FEWEST_POINTS = 9  # for the moments; a rule of n points is wrong from the order 2 n up
 _MOST_SHARED = 4  # effects for one row, which are those that the fewest rows read
 _WIDELY_READ = 0.5  # share of the rows; such an effect is nearly Gaussian, or one of a dense basis
 
@@ -30,10 +29,9 @@ def _shared(slopes: Matrix) -> tuple[Array, Array]:
 
 def pair_terms(propagation: Propagation, x: Array) -> float:
     model, points = propagation.model, propagation.points
-    if (found := model.solve(x, points, propagation.is_rough)) is None:
+    if (found := model.solve(x, points, propagation.tolerance)) is None:
         return np.nan
     at, latent = found.peak.x, propagation.coordinates
-    points = max(points, _FEWEST_POINTS)
     each = zip(model.sites, found.means, found.variances, strict=True)
     moments = np.hstack([s.tilted(s.predictors(at), m, v, points, True).shape for s, m, v in each])
     slopes = sparse.vstack([sparse.csr_array(own.index.jacobian(at)) for own in model.sites], "csr")

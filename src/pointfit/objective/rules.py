@@ -11,11 +11,12 @@ from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.types import Array, Derivatives
 from pointfit.objective.adjusted import Adjusted
 from pointfit.objective.base import Latent, Objective, Traits
+from pointfit.objective.gaussian_model import CONVERGED, GaussianModel
 from pointfit.objective.importance import log_mean_weight, second_order_terms
 from pointfit.objective.laplace import LaplaceMarginal
 from pointfit.objective.node_sum import NodeSum
 from pointfit.objective.pair_terms import pair_terms
-from pointfit.objective.propagation import GaussianModel, Propagation
+from pointfit.objective.propagation import Propagation
 from pointfit.objective.quadrature import Quadrature
 from pointfit.objective.request import Request
 from pointfit.objective.wrapper import Wrapper
@@ -46,8 +47,8 @@ class Rule(NamedTuple):
 class Integral:
     """One density and its effects, with the work that the methods share."""
 
-    def __init__(self, laplace: LaplaceMarginal) -> None:
-        self.laplace = laplace
+    def __init__(self, laplace: LaplaceMarginal, with_priors: "Integral | None" = None) -> None:
+        self.laplace, self._with_priors = laplace, with_priors
 
     @cached_property
     def sums(self) -> NodeSum | None:
@@ -55,12 +56,12 @@ class Integral:
 
     @cached_property
     def gaussian(self) -> GaussianModel:
-        return GaussianModel(self.laplace)
+        return GaussianModel(self.laplace, self._with_priors and self._with_priors.gaussian)
 
     @cached_property
     def likelihood(self) -> "Integral":
         own = self.laplace.likelihood()
-        return self if own is self.laplace else Integral(own)
+        return self if own is self.laplace else Integral(own, self)
 
     def objective(self, rule: Rule, near: Array | None = None) -> Objective:
         """`near` is a point whose effects are close to their modes."""
@@ -81,9 +82,9 @@ class Integral:
             return _Corrected(self, rule, self.laplace, term, "Laplace's method to second order")
         if method == "laplace":
             return self.laplace
-        own = Propagation(self.laplace, size, self.gaussian)
         if method == "propagation":
-            return own
+            return Propagation(self.laplace, size, self.gaussian)
+        own = Propagation(self.laplace, size, self.gaussian, CONVERGED)
         name = "expectation propagation with pairwise corrections"
         return _Corrected(self, rule, own, partial(pair_terms, own), name)
 
