@@ -14,11 +14,14 @@ from pointfit.model.evaluation.reference import Reference
 from pointfit.numerics.types import Array
 from pointfit.objective.problem import Problem
 from pointfit.terms.base import Term
+from pointfit.terms.gaussian import covariances_in
 from pointfit.terms.increments import Increments
 from pointfit.terms.inequalities import conditions_of
+from pointfit.terms.matrices import mirrored
 from pointfit.terms.recursion import RecursionTerm
 
 _MOST_ELEMENTS = 2000  # of a term that are checked; more are sampled
+_LARGEST_MATRIX, _MATRIX_ROWS = 300, 20  # rows of a matrix that is checked whole, and of a sample
 _AGREEMENT = 1e-6  # in a row's log density, absolute and relative
 
 
@@ -99,11 +102,25 @@ def _comparisons(problem: Problem, term: Term, values: Evaluator, x: Array) -> I
         inputs = problem.parameters.values(x) | dict(problem.binding.inputs) | known
         values = problem.binding.evaluator(inputs, [*problem.parameters.offsets, *known])
         yield from compare_steps(states, values, partial(_reference, problem, given=states))
+    large = [own for own in covariances_in(term) if own.count == 1 and own.size > _LARGEST_MATRIX]
+    if matrices := {
+        own.var: mirrored(own.triangles(x).copy()) for own in large if own.var.ndim == 2
+    }:
+        # A large matrix is checked on some of its rows, and PyMC's graph goes on from ours.
+        for var, (matrix,) in matrices.items():
+            rows = np.linspace(0, len(matrix) - 1, _MATRIX_ROWS).astype(int)
+            reference, below = _reference(problem, var, True), np.tri(len(matrix), dtype=bool)[rows]
+            theirs = reference.run(values, rows)
+            ours = np.where(below.ravel(), matrix[rows].ravel(), np.nan)
+            yield ours, theirs, partial(reference.perturbed, values, rows)
+        known = {var: matrix for var, (matrix,) in matrices.items()}
+        inputs = problem.parameters.values(x) | dict(problem.binding.inputs) | known
+        values = problem.binding.evaluator(inputs, [*problem.parameters.offsets, *known])
     rows, shape = None, values.shape(term.source) if term.count > _MOST_ELEMENTS else ()
     if shape and shape[0] > 1 and (term.takes_cheaply or states):
         width = term.count // shape[0]
         rows = np.unique(np.linspace(0, shape[0] - 1, 2 + _MOST_ELEMENTS // width).astype(int))
-    reference = _reference(problem, term.source, rows is not None, states)
+    reference = _reference(problem, term.source, rows is not None, states | matrices)
     # Any other loop is compiled and run by PyTensor in the first place.
     if reference.has_loop and not states:
         return

@@ -101,7 +101,3 @@ class GrowingPrefixes:
                 return
             z = self.given + self.widths * multistart.rng.standard_normal(len(self.given))
             heights.append(multistart.try_from("from the longest prefix", self._follow(z)))
-
-
-def try_growing_prefixes(multistart: MultiStart, given: Array) -> None:
-    GrowingPrefixes(multistart.restricted, given).confirm(multistart)
