@@ -25,7 +25,7 @@ def classes(rng, scale):
     """Multinomial logit, 30,000 rows, 25 classes, 8 columns"""
     rows = 30_000 * scale
     X = sm.add_constant(rng.normal(size=(rows, 7)))
-    y = (X @ rng.normal(0, 0.5, (8, 25)) + rng.gumbel(size=(rows, 25))).argmax(1)
+    y = (X @ rng.normal(0, 0.3, (8, 25)) + rng.gumbel(size=(rows, 25))).argmax(1)
     logits = pt.concatenate([pt.zeros((rows, 1)), X @ pm.Flat("B", shape=(8, 24))], axis=1)
     pm.Categorical("y", logit_p=logits, observed=y)
     return "statsmodels", lambda: sm.MNLogit(y, X).fit(disp=0).llf, lambda fit: fit.loglik

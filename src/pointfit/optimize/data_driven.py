@@ -8,6 +8,7 @@ import numpy as np
 from pointfit.numerics.newton import trust_region_newton
 from pointfit.numerics.types import Array
 from pointfit.objective.restricted import Constraint, RestrictedObjective
+from pointfit.optimize.em import has_em_steps
 from pointfit.optimize.layout import Layout, LocationOrScale
 from pointfit.optimize.piecewise import has_kinks
 from pointfit.optimize.starts import with_held
@@ -150,7 +151,7 @@ class DataDrivenStarts:
             return None
         rest = self.restricted.holding(placed.origin, self.held)
         z = rest.origin[rest.free]
-        if len(z) and not (rest.costly or has_kinks(rest, rest.origin)):
+        if len(z) and not (rest.costly or has_em_steps(rest) or has_kinks(rest, rest.origin)):
             z = trust_region_newton(rest, z, _ROUGH, _ROUGH_ITERATIONS).z
         x, value = rest.lift(z), rest(z, 0).value
         return (value, x[self.restricted.free]) if x is not None and np.isfinite(value) else None

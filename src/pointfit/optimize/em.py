@@ -29,6 +29,10 @@ def _mixtures(restricted: RestrictedObjective) -> dict[Part, Mixture]:
     return {part: own for part, own in terms.items() if isinstance(own, Mixture) and own.nodes}
 
 
+def has_em_steps(restricted: RestrictedObjective) -> bool:
+    return bool(_mixtures(restricted))
+
+
 def has_twins(restricted: RestrictedObjective, x: Array) -> bool:
     """Whether two components are the same at `x`. No gradient would ever part them."""
     return any(

@@ -60,7 +60,7 @@ class Shortcut(RowTerm):
     ) -> Derivatives:
         return self.faster.evaluate(x, order, weights, basis)
 
-    def jacobian(self, x: Array) -> Matrix:
+    def jacobian(self, x: Array, is_sparse: bool = False) -> Matrix:
         return self.faster.jacobian(x)
 
 

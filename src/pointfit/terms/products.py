@@ -19,6 +19,7 @@ from pointfit.terms.base import ALWAYS_DENSE, Term
 from pointfit.terms.design import weighted_product
 from pointfit.terms.lowered import rowwise_term
 from pointfit.terms.route import Context
+from pointfit.terms.rowwise import RowTerm
 
 _NEARLY_ZERO = 1e-100  # stands for a second factor of zero, whose ratios would be undefined
 _DENSE_ENTRIES = 2**23  # in the gradients of all the rows, up to which BLAS multiplies them
@@ -60,9 +61,14 @@ class Products(Term):
         summed = adding @ slopes
         return dense(summed) if self.count * summed.shape[1] <= _DENSE_ENTRIES else summed
 
+    def _slopes(self, x: Array) -> Matrix:
+        """Sparse if they can be, since a factor mostly reads one parameter."""
+        factors = self.factors
+        return factors.jacobian(x, True) if type(factors) is RowTerm else factors.jacobian(x)
+
     def jacobian(self, x: Array) -> Matrix:
         least, is_least, rest, inverses = self._split(x)
-        return self._summed(rest * (is_least + least * inverses), self.factors.jacobian(x))
+        return self._summed(rest * (is_least + least * inverses), self._slopes(x))
 
     def evaluate(
         self, x: Array, order: int, weights: Array | None = None, basis: Array | None = None
@@ -77,11 +83,12 @@ class Products(Term):
         found = self.factors.evaluate(x, order, cofactors.ravel(), basis)._replace(value=value)
         if order == 1:
             return found
-        slopes = self.factors.jacobian(x) if basis is None else self.factors.jacobian(x) @ basis
+        slopes = self._slopes(x)
         ratios, alone = self._summed(inverses, slopes), self._summed(is_least * 1.0, slopes)
         half = weighted_product(ratios, rest[:, 0], alone + scale_rows(ratios, least[:, 0] / 2))
         own = weighted_product(slopes, (rest * least * inverses * inverses).ravel(), slopes)
-        hessian = found.hessian + half + half.T - own
+        cross = half + half.T - own
+        hessian = found.hessian + (cross if basis is None else basis.T @ (cross @ basis))
         return found._replace(hessian=dense(hessian) if self.size <= ALWAYS_DENSE else hessian)
 
     def check_derivatives(self, x: Array) -> bool:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from pointfit.algebra.expression import Expr
 from pointfit.algebra.kernel import Key, kernel_for
@@ -295,15 +296,16 @@ class RowTerm(Term):
                 half += cross_product(own, bent)
         return [gradient, half + half.T]
 
-    def jacobian(self, x: Array) -> Matrix:
+    def jacobian(self, x: Array, is_sparse: bool = False) -> Matrix:
+        """A small model's is dense, unless `is_sparse` asks otherwise."""
         matrices = self.matrices(slice(0, self.count))
         table, _ = self.partials(self.kernel.keys(1), self.predictors(x, matrices))
         scalars = table[[1 + predictor for predictor in self.scalars]].T
-        result = widened(scalars, self._positions, self.size)
+        result = widened(csr_array(scalars) if is_sparse else scalars, self._positions, self.size)
         for design, matrix in zip(self.designs, matrices, strict=True):
             part = scale_rows(matrix, table[1 + design.predictor])
             if isinstance(result, np.ndarray):
                 result[:, span(design.index)] += dense(part)
             else:
-                result = result + widened(part, design.index, self.size)
+                result = result + widened(csr_array(part), design.index, self.size)
         return result

@@ -10,6 +10,8 @@ from typing import ClassVar, Self
 
 import numpy as np
 from pytensor.graph.basic import Variable
+from pytensor.tensor.basic import Join, MakeVector
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.special import LogSumExp
 
 from pointfit.algebra.build import where
@@ -154,13 +156,27 @@ class ElementReader(RowSpace):
 
     def positions(self, var: Variable) -> Array:
         """Where each element of `var` lies among the parameters and inner coefficients."""
-        lengths = self.values.shape(var)
-        try:
+        lengths, place = self.values.shape(var), self._direct_positions(var)
+        if place is not None and len(np.unique(place)) == place.size:
+            return place
+        return self.append(Inner(var)) + np.arange(self.values.size(var)).reshape(lengths)
+
+    def _direct_positions(self, var: Variable) -> Array | None:
+        """The same if every element is a parameter, as in several variables joined end to end."""
+        node, lengths = through(var).owner, self.values.shape(var)
+        if node is not None and isinstance(node.op, DimShuffle) and not node.op.drop:
+            if (inner := self._direct_positions(node.inputs[0])) is not None:
+                return inner.transpose(node.op.shuffle).reshape(lengths)
+        elif node is not None and isinstance(node.op, Join | MakeVector):
+            parts = [own for own in map(self._direct_positions, node.inputs) if own is not None]
+            if len(parts) < len(node.inputs):
+                return None
+            is_join = isinstance(node.op, Join)
+            return np.concatenate(parts, node.op.axis) if is_join else np.array(parts)
+        with suppress(UnsupportedError):
             other, formula = self.apart(var)
             if formula.op == "unknown" and not other.inner:
                 place = other.sources[formula.detail]
-                if isinstance(place, np.ndarray) and len(np.unique(place)) == len(place):
-                    return place.reshape(lengths)
-        except UnsupportedError:
-            pass
-        return self.append(Inner(var)) + np.arange(self.values.size(var)).reshape(lengths)
+                if isinstance(place, int | np.integer | np.ndarray):
+                    return np.broadcast_to(place, other.count).reshape(lengths)
+        return None
