@@ -14,7 +14,7 @@ from statsmodels.tools.numdiff import approx_hess3
 from statsmodels.tsa.exponential_smoothing.ets import ETSModel
 
 import pointfit as pf
-from pointfit.model.recursions.loops import ScanLoop
+from pointfit.model.recursions.scan import ScanLoop
 from pointfit.terms.general import GeneralTerm
 
 pytestmark = pytest.mark.filterwarnings("ignore:::statsmodels")
@@ -120,6 +120,31 @@ def test_exponential_smoothing():
     assert fit.loglik == pytest.approx(theirs.llf, abs=1e-6)
     assert_allclose(vector(fit.estimate, "alpha first"), theirs.params, 1e-3)
     assert_allclose(vector(fit.se, "alpha first"), theirs.bse, 1e-3)
+
+
+def test_a_local_level_with_missing_years():
+    y = np.where(np.arange(100) // 20 == 1, np.nan, NILE)
+
+    def step(y, level, variance, variances):
+        spread, is_missing = variance + variances[0], pt.isnan(y)
+        gain, error = (
+            pt.switch(is_missing, 0, variance / spread),
+            pt.switch(is_missing, 0, y - level),
+        )
+        density = pt.switch(is_missing, 0, pm.logp(pm.Normal.dist(0, pt.sqrt(spread)), error))
+        return level + gain * error, variance * (1 - gain) + variances[1], density
+
+    with pm.Model():
+        initial = [np.float64(1000), np.float64(1e6), None]
+        pm.Potential("y", scan(step, [pt.as_tensor(y)], initial, [pm.HalfFlat("v", shape=2)])[2])
+        fit = pf.fit(flat=True)
+    peer = sm.tsa.UnobservedComponents(y, "llevel")
+    peer.ssm.initialize_known([1000], [[1e6]])
+    peer.loglikelihood_burn = 0
+    theirs = peer.smooth(fit.estimate["v"].values, cov_type="approx")
+    assert fit.loglik == pytest.approx(theirs.llf, abs=1e-6)
+    assert_allclose(peer.score(theirs.params) * theirs.bse, 0, atol=1e-4)
+    assert_allclose(fit.se["v"], theirs.bse, 1e-3)
 
 
 @pytest.fixture(scope="module")

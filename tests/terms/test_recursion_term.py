@@ -194,7 +194,39 @@ def mixed_state():
     )
 
 
-GRAPHS = [matrix_filter, pivots, looked_up, chained, nested, impossible_states, coupled_batch]
+def summed_over_a_batch():
+    def step(y, levels, total, x):
+        errors = y - levels * x[2]
+        return (
+            levels + x[0] * errors,
+            total * x[3] + (errors**2).sum(),
+            pt.log((x[1] * errors).sum() ** 2 + 9),
+        )
+
+    _, totals, logs = scan(step, [pt.as_tensor(Y)], [X[4] * Y[0], X[4], None], [X])
+    return totals + logs
+
+
+def from_large_systems():
+    transition = Y[:5, :5] * X / 4
+    steady = pt.linalg.solve_discrete_lyapunov(transition, pt.outer(X, X**2))
+    other = pt.linalg.solve(9 * np.eye(12) + X[0] * Y[:12, :12], pt.exp(X[1] * Y[0, :12]))
+    return scan(
+        lambda y, last: pt.sin(last + y), [pt.as_tensor(Y[:5, 0])], [steady[1:3, 3] * other[4:6]]
+    )
+
+
+def gamma_functions():
+    return scan(
+        lambda y, last, x: pt.gammaln(x[0] + pt.tanh(last) / 9 + y),
+        [pt.arange(-4.0, 4)],
+        [X[1]],
+        [X],
+    )
+
+
+GRAPHS = [summed_over_a_batch, from_large_systems, gamma_functions]
+GRAPHS += [matrix_filter, pivots, looked_up, chained, nested, impossible_states, coupled_batch]
 GRAPHS += [mixed_state, from_a_long_mean_and_a_matrix_exponential]
 
 

@@ -59,7 +59,14 @@ def polygamma(order: int, x: Real) -> Array:
         return special.gammaln(x) if order < 0 else special.psi(x)
     if order > 2 or np.size(x) < _MANY_VALUES or np.min(x) <= 0:
         return (-1) ** (order + 1) * special.gamma(order + 1) * special.zeta(order + 1, x)
-    # SciPy's zeta takes 140 ns a value; ten steps of the recurrence and a series take 8.
+    return polygamma_by_series(order, x)
+
+
+def polygamma_by_series(order: int, x: Real) -> Array:
+    """Order 1 or 2, for x > 0, by ten steps of the recurrence and then Stirling's series.
+
+    That takes 8 ns a value, where SciPy's zeta takes 140.
+    """
     near = 0.0
     for shift in range(10):
         r = 1.0 / (x + shift)

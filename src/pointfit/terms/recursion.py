@@ -19,6 +19,7 @@ from pointfit.model.recursions.staging import Staged, lower_recursions
 from pointfit.numerics.types import DIFFERENCED, EXACT, Array, Derivatives, Matrix, dense
 from pointfit.terms.base import Block, Term, assemble, widened
 from pointfit.terms.composite import Total
+from pointfit.terms.linear_system import linear_system_term
 from pointfit.terms.route import Context
 
 _SOLVER_CALLS = 300  # of the right-hand side in a solution, roughly; each costs a call from Python
@@ -41,9 +42,9 @@ def recursion_term(context: Context, var: Variable) -> Term | None:
 
 
 def _inner_term(context: Context, inner: Inner) -> Term:
-    term = context.term(inner.var)
     if inner.summed is None:
-        return term
+        return linear_system_term(context, inner.var) or context.term(inner.var)
+    term = context.term(inner.var)
     shape = context.values.shape(inner.var)
     chosen = np.ravel_multi_index(np.broadcast_arrays(*inner.summed), shape)
     return Total(term if len(chosen) == term.count else term.take(chosen))

@@ -18,7 +18,12 @@ from scipy.special import cython_special
 
 from pointfit.algebra.expression import HALF, Expr
 from pointfit.algebra.functions import function_of
-from pointfit.numerics.special import softmax_weight, strong_product, strong_quotient
+from pointfit.numerics.special import (
+    polygamma_by_series,
+    softmax_weight,
+    strong_product,
+    strong_quotient,
+)
 
 LANES = 8  # directions whose derivatives are computed together, in one vector
 NUMBER, TRUTH, VECTOR = "double", "i1", f"<{LANES} x double>"
@@ -56,6 +61,8 @@ class Symbol(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, _: Any, inputs: Any, options: Any) -> Any:
         if function is np.where:
             return self.writer.select(*inputs)
+        if function is np.polyval:
+            return reduce(lambda total, coefficient: total * inputs[1] + coefficient, inputs[0])
         if function is np.clip:
             return np.minimum(np.maximum(inputs[0], inputs[1]), inputs[2])
         raise _NoInstructionError
@@ -156,6 +163,8 @@ class Writer:
         if expr.op == "exp" and _is_log_share(first):
             term, total = first.args
             return softmax_weight(known[term], *(known[arg] for arg in total.args))  # type: ignore[arg-type,return-value]
+        if expr.op == "polygamma" and expr.detail in (1, 2):
+            return _polygamma(expr.detail, args[0])
         function = function_of(expr.op, expr.detail)
         if self.strong_zeros and any(arg.kind == VECTOR for arg in args):
             function = _STRONG.get(expr.op, function)
@@ -172,6 +181,14 @@ _DERIVED: dict[str, Callable[..., Any]] = {
     "minimum": lambda a, b: np.where((a < b) | (a != a), a, b),
     "isinf": lambda a: reduce(np.logical_or, (a == np.inf, a == -np.inf)),
 }
+
+
+def _polygamma(order: int, x: Any) -> Any:
+    """With the reflection formula for a negative argument, in place of a branch."""
+    series, angle = polygamma_by_series(order, np.where(x > 0, x, 1 - x)), np.pi * x
+    pole = np.square(np.pi / np.sin(angle))
+    reflected = pole - series if order == 1 else series - 2 * np.pi * pole / np.tan(angle)
+    return np.where(x > 0, series, reflected)
 
 
 def _is_log_share(expr: Expr) -> bool:

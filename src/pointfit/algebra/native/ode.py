@@ -1,9 +1,10 @@
 """A stage that integrates a system of differential equations with its sensitivities.
 
 The derivatives of the state obey the derivatives of the equations, which the compiled right-hand
-side gives lane by lane. LSODA integrates all of them together under error control, and switches
-to backward differentiation where the system is stiff. Its Newton iterations use the Jacobian of
-the state for each sensitivity too, as the simultaneous corrector method does.
+side gives lane by lane. LSODA integrates all of them together under error control, by Adams's
+method. If it finds the system stiff, VODE's backward differentiation takes over, with the Jacobian
+of the state for each sensitivity too. LSODA's own stiff method needs ten times as many calls on
+Robertson's problem when it is given a banded Jacobian.
 """
 
 import warnings
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
-from scipy.integrate import ODEintWarning, odeint
+from scipy.integrate import ODEintWarning, ode, odeint
 
 from pointfit.algebra.native.instructions import LANES
 from pointfit.algebra.native.loops import PLANES, compile_loop
@@ -29,6 +30,14 @@ _SPARE_CALLS, _CALLS_PER_TIME = 20_000, 500
 
 class _UndefinedError(Exception):
     """The right-hand side is not finite, or the solution changes too fast to be followed."""
+
+
+class _StiffError(Exception):
+    """LSODA has asked for a Jacobian."""
+
+
+def _found_stiff(*_: object) -> None:
+    raise _StiffError
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,24 +125,27 @@ class _Solver:
         times = self.stage.times[first : end + 1]
         # LSODA starts as if the system were not stiff, and its own first step may be unstable.
         span, rate = times[-1] - times[0], np.abs(jacobian(start, times[0])).max()
+        step = _FIRST_STEP * span / (1 + abs(span) * np.nan_to_num(rate, posinf=0))
+        errors = {"rtol": relative, "atol": relative * floor}
         try:
-            with (
-                np.errstate(all="ignore"),
-                warnings.catch_warnings(action="error", category=ODEintWarning),
-            ):
-                return odeint(
-                    derivative,
-                    start,
-                    times,
-                    Dfun=jacobian,
-                    ml=self.size - 1,
-                    mu=self.size - 1,
-                    rtol=relative,
-                    atol=relative * floor,
-                    h0=_FIRST_STEP * span / (1 + abs(span) * np.nan_to_num(rate, posinf=0)),
-                    mxstep=_SPARE_CALLS,
-                )[1:]
-        except (ODEintWarning, _UndefinedError):
+            with np.errstate(all="ignore"), warnings.catch_warnings(action="error"):
+                try:
+                    options = errors | {"h0": step, "mxstep": _SPARE_CALLS, "ml": 0, "mu": 0}
+                    return odeint(derivative, start, times, Dfun=_found_stiff, **options)[1:]
+                except _StiffError:
+                    solver = ode(lambda t, y: derivative(y, t), lambda t, y: jacobian(y, t))
+                    bands = {"lband": self.size - 1, "uband": self.size - 1}
+                    solver.set_integrator(
+                        "vode", method="bdf", nsteps=_SPARE_CALLS, **bands, **errors
+                    )
+                    solver.set_initial_value(start, times[0])
+                    return np.array(
+                        [
+                            solver.y if t == solver.t else solver.integrate(t).copy()
+                            for t in times[1:]
+                        ]
+                    )
+        except (ODEintWarning, UserWarning, _UndefinedError):  # how the two solvers give up
             return np.full((end - first, len(start)), np.nan)
 
     def _bands(self, step: int) -> Array:

@@ -21,6 +21,7 @@ from pointfit.model.lowering.rows import Each, Index
 type Table = list[list[Expr]]
 
 _LARGEST_SYSTEM = 9  # equations; the code grows as their cube
+_LARGEST_LYAPUNOV = 2  # states; a larger one is faster by LAPACK, in `terms/linear_system.py`
 _solved: WeakKeyDictionary[ElementReader, dict[tuple[Variable, Index], Table]] = WeakKeyDictionary()
 
 
@@ -95,7 +96,7 @@ def _lyapunov(rows: ElementReader, var: Variable, batch: Index) -> Table:
     """X = A X A' + Q, as a linear system in the entries of X."""
     a, q = (_table(rows, own, batch) for own in var.owner.inputs)
     size = len(a)
-    if size**2 > _LARGEST_SYSTEM:
+    if size > _LARGEST_LYAPUNOV:
         raise UnsupportedError("a large Lyapunov equation")
     pairs = [(i, j) for i in range(size) for j in range(size)]
     matrix = [

@@ -84,6 +84,8 @@ class LoopReader(ElementReader):
         super().__init__(values, offsets, size, count)
         self.recursion, self._first = recursion, self
         self.placeholders: dict[Variable, Callable[[Index], Expr]] = {}
+        self.target: Variable | None = None  # what the whole term computes
+        self.batch_sum: Callable[[Variable, Index], Expr | None] | None = None
         self.reads: dict[Expr, Read] = {}
         self._elements: list[tuple[Variable, Index]] = []
         self._leaves: dict[Hashable, Expr] = {}
@@ -92,7 +94,7 @@ class LoopReader(ElementReader):
         """A reader for other rows."""
         reader = copy(self)
         reader.count, reader._done, reader._leaves, reader.placeholders = count, {}, {}, {}
-        reader._seen = {}
+        reader._seen, reader.batch_sum = {}, None
         return reader
 
     def cell(self, read: Read) -> Expr:
@@ -116,6 +118,8 @@ class LoopReader(ElementReader):
             return self.placeholders[var](index)
         if is_recursion(var) and self.values.varies(var):
             return self.recursion(self, var, index)
+        if self.batch_sum and (summed := self.batch_sum(var, index)):
+            return summed
         try:
             return super()._lower(var, index)
         except UnsupportedError:
@@ -129,8 +133,6 @@ class LoopReader(ElementReader):
                 )
                 return self.source(self.append(Inner(source, tuple(every)), "all"))
         return self._parameter(self.append(Inner(var)), var, index)
-
-    target: Variable | None = None
 
     def append(self, inner: Inner, key: Hashable = None) -> int:
         if self.is_in_step(inner.var) or (inner.summed is None and self._is_looped(inner.var)):

@@ -13,9 +13,11 @@ from pointfit.algebra.native.stages import Read, Records, Ring, Stage, invariant
 from pointfit.model.evaluation.evaluator import Evaluator, through
 from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.lowering.rows import Inner
+from pointfit.model.recursions.base import Loop
 from pointfit.model.recursions.bodies import starts_with_a_step
-from pointfit.model.recursions.loops import CoupledSeriesError, Loop, Loops, ScanLoop
+from pointfit.model.recursions.loops import Loops
 from pointfit.model.recursions.reader import MOST_INPUTS, LoopReader
+from pointfit.model.recursions.scan import CoupledSeriesError, ScanLoop
 from pointfit.numerics.types import Array
 
 _MOST_OPERATIONS = 30_000  # in all the formulas, which then take some seconds to compile

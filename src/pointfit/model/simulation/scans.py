@@ -23,8 +23,9 @@ from pointfit.model.evaluation.operations import Value, dtype_of
 from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.lowering.elements import ElementReader
 from pointfit.model.lowering.rows import Each, Index
-from pointfit.model.recursions.loops import CoupledSeriesError, Loops, ScanLoop
+from pointfit.model.recursions.loops import Loops
 from pointfit.model.recursions.reader import LoopReader
+from pointfit.model.recursions.scan import CoupledSeriesError, ScanLoop
 from pointfit.numerics.types import Array
 
 _FEWEST_STEPS = 20  # that repay a compilation
