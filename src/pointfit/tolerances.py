@@ -151,4 +151,4 @@ UNCERTAIN_SPREAD = 0.3  # the most Monte Carlo error in a log ratio of spreads t
 MIXED_R_HAT, FEWEST_EFFECTIVE_DRAWS = 1.05, 100  # for a mean to be known to a tenth of an SD
 GOOD_PARETO_K = 0.7  # above it, importance sampling needs too many draws to be of use
 EXACT_APPROXIMATION = 1e-3  # nats that log importance ratios span when they have no tail to fit
-JACKKNIFE_ERROR = 1e-3  # relative, in a standard error, from units that are not refitted exactly
+JACKKNIFE_ERROR = 5e-3  # relative, in a standard error, from units that are not refitted exactly

@@ -62,6 +62,7 @@ def _basis(solution: Solution) -> Array:
         return basis
     picks = sparse.csr_array(summing_matrix(own, len(basis)).T)
     root = np.linalg.cholesky(solution.covariance.conditional().covariance(picks))
+    basis[own] = solution.covariance.root[own]
     return np.hstack([basis, picks.T @ root])
 
 
@@ -127,7 +128,7 @@ def changes(solution: Solution, cluster: object) -> Changes:
         found, blind = np.zeros((len(units.copies), len(labels))), np.zeros((basis.shape[1], 0))
         is_weak = np.zeros(len(found), bool)
     else:
-        steps, is_weak, blind = _predicted(units, solution.maximum.x, basis)
+        steps, is_weak, blind = _predicted(units, solution.x, basis)
         found = _along(solution, steps, basis) - estimate
     order = np.argsort(-np.where(is_weak, np.inf, sizes(found)), kind="stable")
     done, batch = 0, batch + int(is_weak.sum())

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.scan.op import Scan
 from scipy import sparse
 
 from pointfit.errors import ModelError
 from pointfit.model.axes.axis_map import axis_map
 from pointfit.model.evaluation.evaluator import Evaluator
+from pointfit.model.evaluation.steps import has_plain_steps, step_of
 from pointfit.model.inputs.binding import Binding
 from pointfit.model.inputs.frames import first_rows
 from pointfit.model.inputs.indices import index_arrays
@@ -109,7 +111,15 @@ def reject_missing_levels(binding: Binding, values: Evaluator) -> None:
 def _is_guarded(term: Variable, var: Variable, test: str) -> bool:
     """Whether the model itself tests the array for such values, or uses it as a bound."""
     tests = {test} | ({"LT", "LE", "GT", "GE", "EQ"} if test == "IsInf" else set())
+    scans = (node for node in toposort([term]) if isinstance(node.op, Scan))
+    steps = ((step_of(node), node) for node in scans if has_plain_steps(node))
     return any(
         var in node.inputs and type(getattr(node.op, "scalar_op", None)).__name__ in tests
         for node in toposort([term])
+    ) or any(
+        _is_guarded(result, element, test)
+        for step, node in steps
+        for element, (array, _) in step.reads.items()
+        if array.owner is not node and var in ancestors([array])
+        for result in step.results
     )
