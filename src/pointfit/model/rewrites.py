@@ -12,7 +12,9 @@ from pytensor.scalar import EQ, GT, Mul, Second
 from pytensor.tensor.basic import Alloc, Nonzero, alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import broadcast_to
-from pytensor.tensor.math import neq
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.math import Dot, neq
+from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.type import TensorType
 from pytensor.xtensor.type import XTensorType
 
@@ -77,6 +79,22 @@ def without_empty_entries(old: Variable, new: Variable) -> Variable:
         (kept,) = _entries(mask, index).nonzero()
         new.owner.tag.pointfit_entries = [own[kept] for own in index]
     return new.owner.tag.pointfit_entries[new.index]
+
+
+def with_whole_factors(old: Variable, new: Variable) -> Variable:
+    """A `swap` of L[rows] @ z, which PyMC's rewrites make, back to (L @ z)[rows]."""
+    part = new.owner.inputs[0].owner if type(new.owner.op) is Dot else None
+    if part is None or type(part.op) is not Subtensor or len(part.op.idx_list) > 1:
+        return new
+    factor, vector = part.inputs[0], new.owner.inputs[1]
+    if (
+        factor.ndim != 2
+        or type(getattr(factor.owner and factor.owner.op, "core_op", 0)) is not Cholesky
+    ):
+        return new
+    products = vars(factor.tag).setdefault("pointfit_products", {})
+    whole = products.setdefault(vector, new.owner.op(factor, vector))
+    return new.type.filter_variable(part.op(whole, *part.inputs[1:]))
 
 
 def _scalar_op(var: Variable) -> type:

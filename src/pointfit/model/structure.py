@@ -43,6 +43,7 @@ from pointfit.model.rewrites import (
     remade,
     stand_ins,
     stretched,
+    with_whole_factors,
     without_empty_entries,
 )
 from pointfit.model.running_totals import Total, find_totals, in_totals
@@ -177,6 +178,7 @@ class ModelGraph:
         except (NotImplementedError, RuntimeError, TypeError) as error:
             raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
         terms = remade(terms, without_empty_entries, {new: old for old, new in hidden.items()})
+        terms = remade(terms, with_whole_factors)
         potentials = self.in_values(list(self.potential_sources.values()))
         potentials = list(map(over_all_batches, potentials, self.potential_sources))
         names = [*self.random, *self.potential_sources]

@@ -12,12 +12,14 @@ from pointfit.model.evaluation.evaluator import through
 from pointfit.model.lowering.matrices import gram_factor
 from pointfit.numerics.types import Array, Derivatives, Matrix, dense
 from pointfit.terms.base import Term
+from pointfit.terms.general import right_order
 from pointfit.terms.route import Context
 from pointfit.terms.rowwise import RowTerm
 from pointfit.terms.threads import in_parallel
 
 _FEWEST_TO_SAMPLE = 800  # rows of a matrix
 _BLOCK = 2**16  # entries whose slopes are found at once, within the cache
+_CHECKED = 20  # entries of the diagonal
 _LARGE = 200  # rows, from which the passes over a matrix matter
 _PROPORTIONAL = 1e-13  # relative miss that is only rounding
 
@@ -37,6 +39,8 @@ class Covariances:
         self.entries = own.elements(var, np.nonzero(stack))
         starts = (np.ravel(context.values.value(source)) for source in own.offsets)
         self._start = np.concatenate([np.empty(0), *starts])
+        if not _is_accurate(self.entries, self._start, self._diagonal):
+            self.entries = own.general(var).take(np.flatnonzero(stack))
         self._known: tuple[Array, Array, Roots | None] | None = None
 
     def _places(self, rows: Array, cols: Array) -> Array:
@@ -158,6 +162,15 @@ class Covariances:
         for column, slope in zip(forms.T, slopes, strict=True):
             column[:] = -np.einsum("rd,rd->r", _products(slope, vectors, owner), vectors)
         return np.vstack([forms, np.einsum("pbij,bij->bp", slopes, symmetric)])
+
+
+def _is_accurate(entries: Term, start: Array, diagonal: Array) -> bool:
+    """A kernel's second derivatives cancel at zero distance, unless its inputs are data."""
+    if not entries.takes_cheaply or (isinstance(entries, RowTerm) and not entries.designs):
+        return True
+    x = start + np.random.default_rng(0).uniform(0.1, 0.2, len(start))
+    with np.errstate(all="ignore"):
+        return right_order(entries.take(diagonal[:_CHECKED]), x, 2) == 2
 
 
 def _products(stack: Array, vectors: Array, owner: Array) -> Array:

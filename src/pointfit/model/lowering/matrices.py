@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import walk
+from pytensor.graph.traversal import ancestors, walk
 from pytensor.tensor.basic import AllocDiag, ExtractDiag
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
@@ -14,10 +14,8 @@ from pytensor.tensor.math import Sum
 
 from pointfit.model.evaluation.evaluator import Evaluator, through, value_inputs
 from pointfit.model.evaluation.operations import is_product, reduced_axes
-from pointfit.model.lowering.elements import SHORT
 
 SMALL_MATRIX = 6  # rows, up to which a factorisation is written out
-_LARGEST_GRAM = 300  # rows of A @ A.T; a larger one with few terms holds a kernel's distances
 
 
 class Factorised(NamedTuple):
@@ -35,7 +33,9 @@ def _node(var: Variable | None, kind: type) -> Apply | None:
     node = None if var is None else through(var).owner
     if node is None:
         return None
-    op = node.op.scalar_op if isinstance(node.op, Elemwise) else getattr(node.op, "core_op", node.op)
+    op = (
+        node.op.scalar_op if isinstance(node.op, Elemwise) else getattr(node.op, "core_op", node.op)
+    )
     return node if type(op) is kind else None
 
 
@@ -100,14 +100,13 @@ def factorisations(var: Variable, values: Evaluator) -> list[Factorised]:
         if through(own) is not own or not values.varies(own):
             continue
         logs = _node(_along_last(own, Sum), ps.Log)
-        test = _node(own, ps.GT)
+        is_sign = _node(own, ps.GT) and _is_number(own.owner.inputs[1], 0, values)
         if form := _form(own, values):
             found[form[0]] = known(form[0])._replace(forms=own, residuals=form[1])
         elif logs and (factor := _diagonal_of(logs.inputs[0])) is not None:
             found[factor] = known(factor)._replace(half_logdet=own)
-        elif test and _is_number(test.inputs[1], 0, values):
-            if (factor := _diagonal_of(test.inputs[0])) is not None:
-                found[factor] = known(factor)._replace(checks=(*known(factor).checks, own))
+        elif is_sign and (factor := _diagonal_of(own.owner.inputs[0])) is not None:
+            found[factor] = known(factor)._replace(checks=(*known(factor).checks, own))
     return [
         own
         for factor, own in found.items()
@@ -133,9 +132,10 @@ def gram_factor(var: Variable, values: Evaluator) -> Variable | None:
         node = _node(other, DimShuffle)
         if node and node.op.new_order == (1, 0) and through(node.inputs[0]) is factor:
             height, width = values.shape(left)
-            is_written_out = width == 1 or (height > _LARGEST_GRAM and width <= SHORT)
-            is_large = height > SMALL_MATRIX and not is_written_out
-            return left if is_large and values.varies(left) else None
+            behind = (v for v in ancestors([left]) if v.owner is None and values.varies(v))
+            # With few parameters it holds a kernel's distances, which are better written out.
+            is_free = sum(map(values.size, behind)) >= height
+            return left if height > SMALL_MATRIX and width > 1 and is_free else None
     return None
 
 

@@ -44,7 +44,9 @@ def _pieces(var: Variable, values: Evaluator, kept: Kept) -> list[Variable]:
     op = node.op
     kind = type(getattr(op, "scalar_op", None))
     if isinstance(op, CheckParameterValue):
-        first, *others = _pieces(node.inputs[0], values, kept)
+        # The check that a matrix is positive definite stays with the piece that factors it.
+        pieces = _pieces(node.inputs[0], values, kept)
+        first, *others = sorted(pieces, key=lambda piece: kept.isdisjoint(ancestors([piece])))
         return [op(first, *node.inputs[1:]), *others]
     if isinstance(op, Sum) and not truncates(node) and (is_single or 0 not in op.axis):
         return _pieces(node.inputs[0], values, kept) if var.ndim == 0 else [node.inputs[0]]
