@@ -116,6 +116,7 @@ class ModelGraph:
         self._transforms = {d.rv: d.transform for d in self.random.values()}
         self._aliases = {rv: self.observed[rv.name].value for rv in model.observed_RVs}
         reject_captured_variables(model)
+        self.totals: Sequence[Total] = ()  # the values that stand for running totals
         self.densities = self._densities(model)
         declared = [*model.basic_RVs, *model.potentials, *model.deterministics]
         observations = [d.data for d in self.observed.values()]
@@ -125,7 +126,6 @@ class ModelGraph:
             if isinstance(var, Constant | SharedVariable) and not isinstance(var.type, RandomType)
         ]
         self.memo: dict[Hashable, Any] = {}  # compiled programs and other graphs derived from these
-        self.totals: Sequence[Total] = ()  # the values that stand for running totals
 
     def with_totals(self, names: Collection[str], is_usable: Callable[[Variable], bool]) -> Self:
         """With those of the named effects that `cumsum` adds up in the coordinates of the sums."""
