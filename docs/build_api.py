@@ -12,11 +12,14 @@ SECTIONS = {
     "derive predict",
     "Tests and comparisons": "lr_test wald_test score_test information_test TestResult compare "
     "log_evidence compare_posterior PosteriorComparison",
+    "Reporting and checking": "anova marginal_means marginal_effects table "
+    "residuals simulate influence",
     "Export and files": "to_arviz save load",
-    "Plots": "plot_forest plot_approximation plot_profile plot_contour plot_bootstrap plot_path",
+    "Plots": "plot_forest plot_approximation plot_profile plot_contour plot_bootstrap plot_path "
+    "plot_residuals",
 }
 MEMBERS = {
-    "Fit": "conditional cross_entropy",
+    "Fit": "conditional cross_entropy edf",
     "Likelihood": "loglik score information",
     "Profile": "contour",
 }

@@ -76,6 +76,7 @@ FITS = {
     "MAP": (lambda mu: pm.Normal("y", mu, pm.HalfNormal("sigma", 2), observed=Y), "regular"),
     "Jeffreys": (jeffreys, "regular"),
     "Weights": (weighted, "regular"),
+    "Survey": (lambda mu: {"sampling_weights": weighted(mu)["weights"]}, "regular"),
     "Boundary": (boundary, "boundary"),
     "Infinite": (infinite, "infinite"),
     "Ridge": (lambda mu: normal(mu + pm.Flat("c") + pm.Flat("d")), "unidentified"),
@@ -141,6 +142,20 @@ def prediction(what):
     return check
 
 
+def marginal_effect(kind):
+    fit = fitted(kind)
+    assert is_near(pf.marginal_effects(fit, "x")["z"].item(), fit.estimate["b"] / fit.se["b"])
+
+
+def residuals(kind):
+    assert is_near(pf.residuals(fitted(kind))["y"].std(), 1)
+
+
+def by_term(kind):
+    fit = fitted(kind)
+    assert is_near(pf.anova(fit).loc["x", "statistic"], (fit.estimate["b"] / fit.se["b"]) ** 2)
+
+
 def information_test(kind):
     """White's statistic, from the two covariances that it compares."""
     fit = fitted(kind)
@@ -182,11 +197,15 @@ METHODS = {
     "Sandwich": uncertainty(lambda fit: pf.covariance(fit, "sandwich")),
     "Cluster sandwich": uncertainty(lambda fit: pf.covariance(fit, "sandwich", GROUP)),
     "Newey-West": uncertainty(lambda fit: pf.covariance(fit, "sandwich", lags=1)),
+    "Jackknife, influence": uncertainty(lambda fit: pf.covariance(fit, "jackknife")),
     "Profile": uncertainty(lambda fit: pf.profile(fit, "b")),
     "Bootstrap of cases": uncertainty(lambda fit: pf.bootstrap(fit, 20)),
     "Parametric bootstrap": uncertainty(lambda fit: pf.bootstrap(fit, 20, "parametric")),
     "Predicted mean": prediction("mean"),
     "Predicted observation": prediction("observation"),
+    "Marginal means and effects": marginal_effect,
+    "Residuals": residuals,
+    "Tests by term": by_term,
     "Likelihood-ratio test": slope_test(pf.lr_test),
     "Wald test": slope_test(lambda small, large: pf.wald_test(large, "b")),
     "Score test": slope_test(lambda small, large: pf.score_test(small)),
