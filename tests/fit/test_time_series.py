@@ -260,6 +260,27 @@ def test_lotka_volterra_from_a_distant_start(rng):
     assert_allclose(fit.estimate["p"], best.x, 1e-4)
 
 
+def test_an_ode_has_robust_errors_and_simulates_without_its_own_solver(rng, monkeypatch):
+    times = np.arange(1, 31) / 10
+    y = 5 * np.exp(-0.8 * times) + rng.normal(0, 0.1, 30)
+    with pm.Model():
+        system = pm.ode.DifferentialEquation(
+            lambda y, t, p: -p[0] * y, times, n_states=1, n_theta=1
+        )
+        first, rate, sigma = (pm.HalfFlat(name) for name in ("first", "rate", "sigma"))
+        pm.Normal("y", system([first], [rate])[:, 0], sigma, observed=y)
+        monkeypatch.setattr(pm.ode.DifferentialEquation, "perform", None)
+        ours = pf.fit()
+    with pm.Model():
+        first, rate, sigma = (pm.HalfFlat(name) for name in ("first", "rate", "sigma"))
+        pm.Normal("y", first * pt.exp(-rate * times), sigma, observed=y)
+        closed = pf.fit()
+    options = {"kind": "parametric", "random_seed": 0}
+    for method in (lambda f: pf.covariance(f, "sandwich"), lambda f: pf.bootstrap(f, 5, **options)):
+        found, expected = (pf.summary(fit, using=method(fit))["se"] for fit in (ours, closed))
+        assert_allclose(found, expected, 1e-4)
+
+
 def test_the_second_opinion_finds_a_wrong_step(monkeypatch, returns):
     lower = ScanLoop.lower_pending
 

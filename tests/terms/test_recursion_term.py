@@ -10,6 +10,7 @@ from pytensor.compile.mode import Mode
 from scipy import linalg
 
 from pointfit.algebra.native import schedule
+from pointfit.model.evaluation import programs
 from pointfit.model.evaluation.evaluator import Evaluator
 from pointfit.terms.factory import TermFactory
 from pointfit.terms.increments import Increments, by_step
@@ -256,6 +257,21 @@ def test_a_linear_system_of_differential_equations(stiffness):
 
     solution = pm.ode.DifferentialEquation(slopes, times, n_states=2, n_theta=3)(X[3:], X[:3])
     require_equal(term_of(solution), exact, 1e-7)
+
+
+def test_a_scan_with_no_rule_is_compiled_once(monkeypatch):
+    compiled = []
+
+    def interpreted(inputs, outputs, **options):
+        compiled.append(outputs)
+        with pytensor.config.change_flags(cxx=""):
+            return pytensor.function(inputs, outputs, **options | {"mode": Mode("py", None)})
+
+    monkeypatch.setattr(programs, "compile_graph", interpreted)
+    graph = scan(lambda last: pt.linalg.expm(last / 9), None, [X[:4].reshape((2, 2))], n_steps=2)
+    term = TermFactory(Evaluator({X: POINT}, {}, [X]), {X: 0}, SIZE, {}).term(graph)
+    assert_allclose(term.rows(POINT)[:4], linalg.expm(POINT[:4].reshape(2, 2) / 9).ravel())
+    assert np.isfinite(term.evaluate(POINT, 2).hessian).all() and len(compiled) == 1
 
 
 def test_a_solution_that_blows_up_is_undefined():

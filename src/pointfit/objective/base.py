@@ -122,6 +122,10 @@ class Units(ABC):
         """Much cheaper objectives with nearly the same maximum, from the smallest up."""
         return ()
 
+    def uncorrected(self) -> Objective | None:
+        """The objective without a small term that is differenced, and so too noisy to judge by."""
+        return None
+
     def remember(self, x: Array, value: float) -> None:  # noqa: B027
         """Take this as the objective's value at `x`, if that would cost a pass over a disk."""
 

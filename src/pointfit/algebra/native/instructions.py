@@ -7,6 +7,7 @@ on its values, or that needs a ufunc with no C equivalent, is called back in Pyt
 
 import ctypes
 import struct
+import threading
 from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
@@ -43,6 +44,7 @@ _C_LIBRARY |= {f"arc{f}": f"a{f}" for f in ("sin", "cos", "tan", "tan2", "sinh",
 _C_LIBRARY |= {"power": "pow", "sqrt": "llvm.sqrt.f64", "absolute": "llvm.fabs.f64"}
 _STRONG = {"mul": strong_product, "div": strong_quotient}
 _SCIPY_SIGNATURE = "double (double, int __pyx_skip_dispatch)"
+_raised = threading.local()
 
 
 class _NoInstructionError(Exception):
@@ -209,12 +211,20 @@ def _scipy_address(name: str) -> int:
     raise _NoInstructionError
 
 
+def raise_what_callbacks_caught() -> None:
+    if (error := vars(_raised).pop("error", None)) is not None:
+        raise error
+
+
 @cache  # machine code holds its address, so it must never be freed
 def _callback(op: str, detail: Any, arity: int) -> Any:
     function = function_of(op, detail)
 
-    @np.errstate(all="ignore")
     def call(*args: float) -> float:
-        return float(function(*map(np.float64, args)))
+        try:
+            return float(function(*map(np.float64, args)))
+        except BaseException as error:  # such as Ctrl-C, which cannot pass through machine code
+            vars(_raised).setdefault("error", error)
+            return np.nan
 
     return ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_double] * arity)(call)

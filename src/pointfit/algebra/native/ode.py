@@ -20,7 +20,9 @@ from pointfit.algebra.native.loops import PLANES, compile_loop
 from pointfit.algebra.native.stages import Records, Ring, Stage
 from pointfit.numerics.types import Array
 
-RELATIVE_ERROR = 1e-11  # of a step of the solver, in the state
+type Function = Callable[[Array, float], Array]  # of the vector and the time
+
+_RELATIVE_ERROR = 1e-11  # of a step of the solver, in the state
 _SENSITIVITY_ERROR = 1e-8  # and in its derivatives
 _NEGLIGIBLE = 1e-7  # share of the initial state's size below which an error counts as absolute
 _FIRST_STEP = 1e-6  # share of the shortest time scale
@@ -112,15 +114,15 @@ class _Solver:
 
     def _solve(
         self,
-        derivative: Callable[[Array, float], Array],
-        jacobian: Callable[[Array, float], Array],
+        derivative: Function,
+        jacobian: Function,
         start: Array,
         first: int,
         end: int,
     ) -> Array:
         """The vector at the end of each step; NaN if the solution does not get that far."""
         is_state = np.arange(len(start)) < self.size
-        relative = np.where(is_state, RELATIVE_ERROR, _SENSITIVITY_ERROR)
+        relative = np.where(is_state, _RELATIVE_ERROR, _SENSITIVITY_ERROR)
         floor = np.where(is_state, _NEGLIGIBLE, 1) * (np.abs(start[is_state]).max() or 1)
         times = self.stage.times[first : end + 1]
         # LSODA starts as if the system were not stiff, and its own first step may be unstable.
@@ -133,18 +135,7 @@ class _Solver:
                     options = errors | {"h0": step, "mxstep": _SPARE_CALLS, "ml": 0, "mu": 0}
                     return odeint(derivative, start, times, Dfun=_found_stiff, **options)[1:]
                 except _StiffError:
-                    solver = ode(lambda t, y: derivative(y, t), lambda t, y: jacobian(y, t))
-                    bands = {"lband": self.size - 1, "uband": self.size - 1}
-                    solver.set_integrator(
-                        "vode", method="bdf", nsteps=_SPARE_CALLS, **bands, **errors
-                    )
-                    solver.set_initial_value(start, times[0])
-                    return np.array(
-                        [
-                            solver.y if t == solver.t else solver.integrate(t).copy()
-                            for t in times[1:]
-                        ]
-                    )
+                    return _by_backward_differences(derivative, jacobian, start, times, errors)
         except (ODEintWarning, UserWarning, _UndefinedError):  # how the two solvers give up
             return np.full((end - first, len(start)), np.nan)
 
@@ -158,3 +149,35 @@ class _Solver:
         bands = np.zeros((2 * size - 1, size))
         bands[each[:, None] - each + size - 1, each] = tangents[each // LANES, rows, each % LANES]
         return bands
+
+
+def _by_backward_differences(
+    derivative: Function, jacobian: Function, start: Array, times: Array, errors: dict[str, Array]
+) -> Array:
+    """VODE does not stop at an exception, so after one it gets zeros, with which it soon ends."""
+    raised: list[BaseException] = []
+    bands = jacobian(start, times[0])
+
+    def guarded(function: Function, like: Array) -> Callable[[float, Array], Array]:
+        def call(time: float, y: Array) -> Array:
+            try:
+                return np.zeros_like(like) if raised else function(y, time)
+            except BaseException as error:
+                raised.append(error)
+                return np.zeros_like(like)
+
+        return call
+
+    solver, width = ode(guarded(derivative, start), guarded(jacobian, bands)), len(bands) // 2
+    solver.set_integrator(
+        "vode", method="bdf", nsteps=_SPARE_CALLS, lband=width, uband=width, **errors
+    )
+    solver.set_initial_value(start, times[0])
+    solution = []
+    for time in times[1:]:
+        try:
+            solution.append(np.array(solver.y if time == solver.t else solver.integrate(time)))
+        finally:
+            if raised:
+                raise raised[0]
+    return np.array(solution)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pointfit.algebra.expression import ordered
-from pointfit.algebra.native.instructions import LANES
+from pointfit.algebra.native.instructions import LANES, raise_what_callbacks_caught
 from pointfit.algebra.native.loops import PLANES, compile_loop
 from pointfit.algebra.native.ode import Integration
 from pointfit.algebra.native.stages import Ring, Stage
@@ -175,6 +175,8 @@ class Schedule:
                 else:
                     loop = compile_loop(stage.body, order, strong_zeros, stage.count >= _HOT)
                     runs[stage] = partial(loop, (*memory, table.ctypes.data))
-            runs[stage](first, end)
+            with np.errstate(all="ignore"):
+                runs[stage](first, end)
+            raise_what_callbacks_caught()
             if stage is self.result.stages[0]:
                 yield first, end

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 from pytensor.graph.basic import Constant, Variable
-from pytensor.scan.op import Scan
 from scipy import sparse
 
 from pointfit.model.axes.axis_map import AxisClass, AxisMap, axis_map
@@ -13,6 +12,7 @@ from pointfit.model.evaluation.evaluator import Evaluator
 from pointfit.model.evaluation.operations import runner
 from pointfit.model.inputs.binding import Binding
 from pointfit.model.inputs.new_data import is_uniform
+from pointfit.model.recursions.bodies import is_recursion, steps_of
 from pointfit.numerics.types import Array
 
 
@@ -68,10 +68,9 @@ def reads_other_rows(binding: Binding, name: str, values: Evaluator) -> bool:
 def _reads_others(axes: AxisMap, rows: Axis, values: Evaluator, is_potential: bool) -> bool:
     graph, own, count = axes.in_order(rows[0]), axes.of(rows), values.shape(rows[0])[rows[1]]
     cut_from, picked_from = axes.sources({own}), axes.sources({own}, gathers=True)
-    # Any axis that enters a scan might be its rows, but not one that is shorter than its steps.
-    scans = (var.owner for var in graph if var.owner and isinstance(var.owner.op, Scan))
-    steps = [node.inputs[0] for node in scans if not values.varies(node.inputs[0])]
-    shortest = min(count, min(map(values.value, steps), default=0))
+    # Any axis that enters a loop might be its rows, but not one that is shorter than its steps.
+    steps = (steps_of(var.owner, values) for var in graph if is_recursion(var))
+    shortest = min(count, min(steps, default=0))
     for var in graph:
         flow = axes.flows[var]
         for source, axis in _combined(axes, var, values):
@@ -91,7 +90,7 @@ def _reads_others(axes: AxisMap, rows: Axis, values: Evaluator, is_potential: bo
 def _combined(axes: AxisMap, var: Variable, values: Evaluator) -> list[Axis]:
     """The axes along which an Op may combine functions of the parameters into a real number."""
     flow = axes.flows[var]
-    if flow is None or isinstance(var.owner.op, Scan):
+    if flow is None or is_recursion(var):
         return []
     if "float" not in getattr(var.type, "dtype", ""):
         return []

@@ -24,6 +24,11 @@ def recursions_behind(var: Variable, values: Evaluator) -> list[Apply]:
     return list(dict.fromkeys(v.owner for v in reached if is_recursion(v) and values.varies(v)))
 
 
+def steps_of(node: Apply, values: Evaluator) -> int:
+    """How many steps a scan takes at most, or at how many times an ODE is solved."""
+    return int(values.value(node.inputs[0])) if isinstance(node.op, Scan) else node.op.n_times
+
+
 def carries_data(node: Apply) -> bool:
     """Whether it is a scan with a state and a sequence, unlike a system that runs by itself."""
     return isinstance(node.op, Scan) and bool(node.op.info.tap_array and node.op.info.n_seqs)

@@ -50,5 +50,5 @@ class OdeLoop(Loop):
 
     def outputs(self, records: Array) -> dict[Variable, Array]:
         solution = np.full((self.node.op.n_times, self.ring.width), np.nan)
-        solution[: len(records) - 1] = records[1:]
+        solution[: len(records[1:])] = records[1:]
         return {self.node.outputs[0]: solution}

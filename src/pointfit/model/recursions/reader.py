@@ -132,7 +132,7 @@ class LoopReader(ElementReader):
                     len(reduced_axes(var.owner)), -1
                 )
                 return self.source(self.append(Inner(source, tuple(every)), "all"))
-        return self._parameter(self.append(Inner(var)), var, index)
+            return self._parameter(self.append(Inner(var)), var, index)
 
     def append(self, inner: Inner, key: Hashable = None) -> int:
         if self.is_in_step(inner.var) or (inner.summed is None and self._is_looped(inner.var)):
@@ -141,7 +141,7 @@ class LoopReader(ElementReader):
 
     def apart(self, var: Variable) -> tuple[ElementReader, Expr]:  # type: ignore[override]
         if self._is_looped(var):
-            raise UnsupportedError("a check of all the steps at once")
+            return self, state(0)  # of which nothing is known
         return Lowering(self.values, self.offsets, self.size, 1).apart(var)
 
     def positions(self, var: Variable) -> Array:

@@ -1,6 +1,5 @@
-"""Runs the scans of a simulation as compiled loops, which call back to NumPy for each draw."""
+"""Runs the scans and ODEs of a simulation as compiled loops, which ask NumPy for each draw."""
 
-import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +22,10 @@ from pointfit.model.evaluation.operations import Value, dtype_of
 from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.lowering.elements import ElementReader
 from pointfit.model.lowering.rows import Each, Index
+from pointfit.model.recursions.base import Loop
+from pointfit.model.recursions.bodies import is_recursion
 from pointfit.model.recursions.loops import Loops
+from pointfit.model.recursions.ode import OdeLoop
 from pointfit.model.recursions.reader import LoopReader
 from pointfit.model.recursions.scan import CoupledSeriesError, ScanLoop
 from pointfit.numerics.types import Array
@@ -33,10 +35,7 @@ _drawing = threading.local()
 
 
 def _draw(op: RandomVariable, step: float, *parameters: float) -> float:
-    try:
-        return op.rng_fn(_drawing.rng, *map(np.asarray, parameters), None)
-    except ValueError:  # which cannot pass through machine code
-        return math.nan
+    return op.rng_fn(_drawing.rng, *map(np.asarray, parameters), None)
 
 
 def _drawn(rows: ElementReader, var: Variable, index: Index) -> Expr:
@@ -73,13 +72,30 @@ class _Reader(LoopReader):
 
 @dataclass(frozen=True)
 class _Compiled:
-    loop: ScanLoop
+    loop: Loop
     schedule: Schedule
-    lengths: list[int]  # of the traced outputs, which may keep only their last steps
+    lengths: list[int]  # of the outputs that it gives, which may keep only their last steps
 
 
 def _is_real(var: Variable) -> bool:
     return dtype_of(var).startswith("float")
+
+
+def _scan(node: Apply, reader: _Reader) -> tuple[Loop, list[Expr]]:
+    """The loop, and its last values, to read which it must run to the end."""
+    loop = ScanLoop(node, reader, may_batch=False)
+    loop.rows.has_batch = loop.series > 1  # type: ignore[attr-defined]
+    return loop, [
+        loop.read(reader, node.outputs[k], (depth + loop.length - 1, *index))
+        for k, depth in enumerate(loop.depths)
+        for index in np.ndindex(loop.shapes[k])
+        if (axis := loop.axes[k]) is None or index[axis] == loop.series - 1
+    ]
+
+
+def _ode(node: Apply, reader: _Reader) -> tuple[Loop, list[Expr]]:
+    loop = OdeLoop(node, reader)
+    return loop, [loop.read(reader, node.outputs[0], (node.op.n_times - 1, 0))]
 
 
 def _compile(node: Apply, given: Sequence[Value]) -> _Compiled:
@@ -91,22 +107,17 @@ def _compile(node: Apply, given: Sequence[Value]) -> _Compiled:
     values, loops = Evaluator(inputs, {}, [*reals, *generators]), Loops(())
     reader = _Reader(values, dict(zip(reals, ends, strict=False)), ends[-1], 1, loops)
     reader.inputs, reader.draws = Ring(1, ends[-1]), []
-    loop = loops.known[own] = ScanLoop(own, reader, may_batch=False)
-    loop.rows.has_batch = loop.series > 1  # type: ignore[attr-defined]
-    last = [
-        loop.read(reader, own.outputs[k], (depth + loop.length - 1, *index))
-        for k, depth in enumerate(loop.depths)
-        for index in np.ndindex(loop.shapes[k])
-        if loop.axes[k] is None or index[loop.axes[k]] == loop.series - 1
-    ]
+    loop, last = (_scan if isinstance(own.op, Scan) else _ode)(own, reader)
+    loops.known[own] = loop
     loops.lower_pending()
 
     def stage(outputs: list[Expr], count: int) -> Stage:
         return make_stage(outputs, reader.reads, reader.columns, count)
 
     loop.fill(stage)
-    lengths = [values.shape(var)[0] for var in own.outputs[: len(loop.depths)]]
-    if any(n > depth + loop.length for n, depth in zip(lengths, loop.depths, strict=True)):
+    outputs = loop.outputs(np.empty((0, loop.ring.width)))
+    lengths = [values.shape(var)[0] for var in outputs]
+    if any(n > len(array) for n, array in zip(lengths, outputs.values(), strict=True)):
         raise UnsupportedError("an output with room for more steps")
     result = Ring(1, stages=[stage([total(last)], 1)])
     return _Compiled(loop, Schedule(reader.inputs, result), lengths)
@@ -121,7 +132,8 @@ def _compiled(node: Apply, given: Sequence[Value]) -> _Compiled | None:
     ]
     if getattr(node.tag, "pointfit_loop", (None, None))[:2] != (node, key):
         try:
-            compiled = _compile(node, given) if given[0] >= _FEWEST_STEPS else None
+            is_short = isinstance(node.op, Scan) and given[0] < _FEWEST_STEPS
+            compiled = None if is_short else _compile(node, given)
         except (UnsupportedError, CoupledSeriesError, RecursionError):
             compiled = None
         node.tag.pointfit_loop = node, key, compiled
@@ -129,7 +141,7 @@ def _compiled(node: Apply, given: Sequence[Value]) -> _Compiled | None:
 
 
 def _run(node: Apply, given: Sequence[Value]) -> list[Value] | None:
-    untraced = node.op.outer_untraced_sit_sot(given)
+    untraced = node.op.outer_untraced_sit_sot(given) if isinstance(node.op, Scan) else []
     are_generators = all(isinstance(own, np.random.Generator) for own in untraced)
     if not are_generators or (compiled := _compiled(node, given)) is None:
         return None
@@ -137,8 +149,6 @@ def _run(node: Apply, given: Sequence[Value]) -> list[Value] | None:
     reals = [np.ravel(v) for var, v in zip(node.inputs, given, strict=True) if _is_real(var)]
     records = compiled.schedule.trajectories(np.concatenate([np.empty(0), *reals]))
     outputs: list[Array] = list(compiled.loop.outputs(records[compiled.loop.ring]).values())
-    if untraced and any(np.isnan(own).any() for own in outputs):
-        return None  # PyTensor's own loop says what is wrong
     kept = zip(node.outputs, outputs, compiled.lengths, strict=False)
     return [
         *(own[-n:] if _is_real(var) else own[-n:].astype(var.dtype) for var, own, n in kept),
@@ -147,10 +157,10 @@ def _run(node: Apply, given: Sequence[Value]) -> list[Value] | None:
 
 
 def value_with_compiled_scans(values: Evaluator, var: Variable) -> Value:
-    """`values.value(var)`, many times faster if a long scan lies behind it."""
+    """`values.value(var)`, many times faster if a long scan or an ODE lies behind it."""
     if (scans := getattr(var.tag, "pointfit_scans", (None,)))[0] is not var:
-        behind = (own.owner for own in walk([var], value_inputs) if own.owner)
-        scans = var, list(dict.fromkeys(node for node in behind if type(node.op) is Scan))
+        behind = filter(is_recursion, walk([var], value_inputs))
+        scans = var, list(dict.fromkeys(own.owner for own in behind))
         var.tag.pointfit_scans = scans
     for node in scans[1]:
         if not any(map(values.has_value, node.outputs)):
