@@ -158,6 +158,7 @@ class Factor(ABC):
     pivots: Array
     cancellation: float  # the sum of each diagonal entry over its pivot
     work: float  # floating-point operations of BLAS that take as long as it did
+    dense_work = 0.0  # those in its largest call of LAPACK
 
     @property
     def logdet(self) -> float:
@@ -177,6 +178,10 @@ class Factor(ABC):
     def inverse(self) -> Array:
         """The entries of the inverse that lie on the pattern."""
         return self._invert()
+
+    def forms(self, columns: Array) -> Array:
+        """c' H^-1 c for each column c."""
+        return np.einsum("ij,ij->j", columns, self.solve(columns))
 
     def entries(self, rows: Array, cols: Array) -> Array:
         """These entries of the inverse; NaN for one that would take a solve."""
@@ -226,7 +231,8 @@ class _Bordered(Factor):
         self.pivots = np.empty(pattern.size)
         self.pivots[border.alone] = self.diagonal
         self.pivots[border.rest] = np.diag(self.upper) ** 2
-        self.work = count**3 / 3 + _SCALAR_COST * border.products
+        self.dense_work = count**3 / 3
+        self.work = self.dense_work + _SCALAR_COST * border.products
         self.cancellation = np.sum(values[pattern.diagonal] / self.pivots)
 
     def _assemble(self, alone: Array, rest: Array) -> Array:

@@ -4,7 +4,6 @@ Each class stands for one T, and factors H from the values of A on its pattern. 
 such a factor holds T H^-1 T' on that pattern, which is what the gradient of log det H needs.
 """
 
-
 import numpy as np
 from scipy import linalg, sparse
 
@@ -99,6 +98,7 @@ class _Woodbury(Factor):
             raise linalg.LinAlgError
         self._sparse, self.pattern, self.pivots = factor, factor.pattern, factor.pivots
         self.cancellation, self.work = factor.cancellation, 1.5 * factor.work
+        self.dense_work = factor.dense_work
         columns = np.hstack([map_.totals, edge[:size], np.equal.outer(np.arange(size), pinned)])
         one, none = np.eye(count), np.zeros((count, count))
         middle = linalg.block_diag(np.block([[corner, one], [one, none]]), np.diag(-pins))

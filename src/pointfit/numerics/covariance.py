@@ -26,8 +26,7 @@ class FactoredCovariance:
         if self.factor is None:
             return total
         if isinstance(jacobian, np.ndarray) and jacobian.size > _LARGE:
-            columns = self.carrier.T @ jacobian.T
-            return total + np.einsum("ij,ij->j", columns, self.factor.solve(columns))
+            return total + self.factor.forms(self.carrier.T @ jacobian.T)
         part = sparse.csr_array(jacobian @ self.carrier)
         unsolved = np.diff(part.indptr) > 16
         short = np.flatnonzero(~unsolved)
@@ -37,8 +36,7 @@ class FactoredCovariance:
         extra = np.bincount(short[row], product * entries, len(total)) * 1.0
         rest = np.flatnonzero(unsolved)
         for rows in np.array_split(rest, 1 + len(rest) * self.carrier.shape[1] // _CHUNK):
-            columns = dense(part[rows]).T
-            extra[rows] = (columns * self.factor.solve(columns)).sum(0)
+            extra[rows] = self.factor.forms(dense(part[rows]).T) if len(rows) else 0
         return total + extra
 
     def covariance(self, jacobian: Matrix) -> Array:

@@ -210,6 +210,15 @@ def _bfgs_steps(
     return moved
 
 
+def quasi_newton(surface: Surface, z: Array, at: Derivatives) -> Array:
+    """As near to the maximum as BFGS steps get from `z`, where the Hessian `at` may be rough."""
+    model = quadratic_model_at(surface, z, at)
+    if model is None or not model.well_conditioned:
+        return z
+    moved = _bfgs_steps(surface, z, model, tol.CONVERGED_IF_COSTLY, tol.LAST_DIGITS * abs(at.value))
+    return z if moved is None else moved
+
+
 def _two_loop(
     model: QuadraticModel, history: list[tuple[Array, Array, float]], gradient: Array
 ) -> Array:

@@ -36,11 +36,13 @@ class Whitened:
         """By T, or by its transpose."""
         if self.product is not None and vectors.ndim == 1:
             return blas.dtrmv(self.matrix.T, vectors, trans=not transposed)
+        if self.product is not None:
+            return blas.dtrmm(1.0, self.matrix.T, vectors, trans_a=not transposed)
         return (self.matrix.T if transposed else self.matrix) @ vectors
 
     def colour(self, vectors: Array, transposed: bool = False) -> Array:
         """From white coordinates to declared ones."""
-        vectors = vectors.copy()
+        vectors = vectors.copy() if self.centred else vectors
         for where, lower in self.centred:
             vectors[where] = (lower.T if transposed else lower) @ vectors[where]
         return vectors
@@ -72,7 +74,7 @@ class DenseFactor(Factor):
     def __init__(self, map_: Whitened, values: Array) -> None:
         self._map, self._values, self.pattern = map_, values, map_.pattern
         whole, self.work = self._whole()
-        diagonal = whole.diagonal().copy()
+        diagonal, self.dense_work = whole.diagonal().copy(), len(whole) ** 3 / 3
         self._upper, failed = lapack.dpotrf(whole, overwrite_a=True, clean=False)
         if failed:
             raise np.linalg.LinAlgError
@@ -141,6 +143,22 @@ class _Scaled(DenseFactor):
         middle = super()._solve_white((self._map.times(right).T * self._roots).T)
         return right - self._map.times((middle.T * self._roots).T, transposed=True)
 
+    def forms(self, columns: Array) -> Array:
+        white = self._map.colour(columns, transposed=True)
+        half = self._half_solved(self._map.times(white))
+        return np.einsum("ij,ij->j", white, white) - np.einsum("ij,ij->j", half, half)
+
+    def _half_solved(self, columns: Array) -> Array:
+        return blas.dtrsm(1.0, self._upper, columns * self._roots[:, None], trans_a=True)
+
+    def entries(self, rows: Array, cols: Array) -> Array:
+        if not np.array_equal(rows, cols):
+            return super().entries(rows, cols)
+        if self._map.centred:
+            return self.inverse[rows]
+        half = self._half_solved(self._map.matrix[:, rows])
+        return 1 - np.einsum("ij,ij->j", half, half)
+
     @cached_property
     def _general(self) -> DenseFactor:
         return DenseFactor(self._map, self._values)
@@ -154,14 +172,14 @@ class _Scaled(DenseFactor):
 
     def _invert(self) -> Array:
         """(1 - B^-1) / A on the diagonal, except where that would cancel."""
-        left, upper = 1 - self._lower_inverse.diagonal(), self._upper
+        left = 1 - self._lower_inverse.diagonal()
         variances = left / np.where(is_clear := left > _CANCELS, self._values, 1)
         if len(faint := np.flatnonzero(~is_clear)):
             product = self._map.product
             assert product is not None
             columns = product[faint].T + product[:, faint]
             columns[faint, np.arange(len(faint))] /= 2
-            half = lapack.dtrtrs(upper, columns * self._roots[:, None], trans=True)[0]
+            half = self._half_solved(columns)
             variances[faint] = product.diagonal()[faint] - np.einsum("ij,ij->j", half, half)
         return variances
 

@@ -8,7 +8,7 @@ import numpy as np
 from pointfit.errors import Finding, ModelError
 from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.differences import GradientDifferencer
-from pointfit.numerics.types import Array, Derivatives, summing_matrix
+from pointfit.numerics.types import Array, Derivatives, dense, summing_matrix
 from pointfit.objective.base import Latent, Objective, Traits, Units
 from pointfit.objective.effects import Effects, GeneralEffects, RowEffects
 from pointfit.objective.groups import Groups
@@ -17,9 +17,11 @@ from pointfit.objective.linked_effects import LinkedEffects
 from pointfit.objective.modes import ModeFinder, Peak
 from pointfit.objective.process_sample import process_sample
 from pointfit.terms.breakpoints import Breakpoint
+from pointfit.terms.threads import threads_for
 
 _PRECISION = 1e-12  # of a Hessian that is differenced from the exact gradient
 _SAMPLE_ROWS = 6000
+_ROUGH_STEP = 1e-5  # on a log scale
 
 
 class LaplaceMarginal(Objective, Units, Latent):
@@ -84,7 +86,9 @@ class LaplaceMarginal(Objective, Units, Latent):
                 return known
         guesses = [(last.x, last.factor) for last in self._recent[:1]] + [(self.start, None)]
         for guess, factor in guesses:
-            if (found := self._modes.solve(x, guess[self.coordinates], factor)) is not None:
+            with threads_for(factor.dense_work if factor else 0):
+                found = self._modes.solve(x, guess[self.coordinates], factor)
+            if found is not None:
                 self._recent = found, *self._recent[:1]
                 return found
         return None
@@ -101,7 +105,8 @@ class LaplaceMarginal(Objective, Units, Latent):
             or self._slope[0] is not peak.x
             or not np.array_equal(self._slope[1], free)
         ):
-            self._slope = peak.x, free, self.effects.gradient(peak.x, peak.factor, free)
+            with threads_for(peak.factor.dense_work):
+                self._slope = peak.x, free, self.effects.gradient(peak.x, peak.factor, free)
         return self._slope[2]
 
     def evaluate(
@@ -126,6 +131,26 @@ class LaplaceMarginal(Objective, Units, Latent):
             )
             self._recent, self._slope = kept
         return Derivatives(self._laplace(peak), own if basis is None else own @ basis, hessian)
+
+    def rough_derivatives(self, x: Array, free: Array) -> Derivatives:
+        """With a Hessian that is good enough to step by, and costs a gradient for each scale.
+
+        The log-determinant hardly bends with the other parameters, and is left out of their block.
+        """
+        is_scale, peak = np.isfinite(self.strides[free]), self.peak(x)
+        if peak is None or is_scale.all() or not isinstance(self.effects, RowEffects):
+            return self.evaluate(x, 2, free)
+        plain, here = free[~is_scale], self.evaluate(x, 1, free)
+        cross = self.effects.cross(peak.x, dense(summing_matrix(plain, self.size)))
+        block = self.joint.evaluate(peak.x, 2, plain, np.eye(len(plain))).hessian
+        hessian, kept = np.zeros((len(free), len(free))), (self._recent, self._slope)
+        hessian[np.ix_(~is_scale, ~is_scale)] = block + cross.T @ peak.factor.solve(cross)
+        for k in np.flatnonzero(is_scale):
+            moved = x.copy()
+            moved[free[k]] += _ROUGH_STEP
+            hessian[k] = hessian[:, k] = (self._gradient(moved, free) - here.gradient) / _ROUGH_STEP
+        self._recent, self._slope = kept
+        return here._replace(hessian=hessian)
 
     def with_modes(self, x: Array) -> Array:
         peak = self.peak(x)

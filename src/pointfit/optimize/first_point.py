@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+import pointfit.tolerances as tol
 from pointfit.errors import ModelError, listing
 from pointfit.model.inputs.binding import as_numbers, first_rows
 from pointfit.model.inputs.covariates import reject_unusable
@@ -80,7 +81,7 @@ def restrict_problem(problem: Problem, x: Array) -> RestrictedObjective:
 def prepare(problem: Problem, initvals: Mapping[str, Any]) -> tuple[RestrictedObjective, Array]:
     """The objective to search, and a start on it with a positive density.
 
-    For a concave objective of many rows, a subsample vouches for the start. If no maximum is then
+    For a concave or very costly objective, a subsample vouches for the start. If no maximum is then
     found, `feasible_start` says why.
     """
     parameters = problem.parameters
@@ -89,7 +90,8 @@ def prepare(problem: Problem, initvals: Mapping[str, Any]) -> tuple[RestrictedOb
         problem, parameters.place(problem.binding, parameters.start, initvals, "initvals")
     )
     z, objective = restricted.origin[restricted.free], restricted.objective
-    if objective.traits.is_concave and not objective.traits.reads_disk:
+    traits = objective.traits
+    if (traits.is_concave or traits.work > tol.SEARCH_BUDGET) and not traits.reads_disk:
         samples = objective.units.subsamples()
         if samples and np.isfinite(restricted.on(samples[0])(z, 0).value):
             return restricted, z

@@ -187,11 +187,12 @@ class MultiStart:
             self.proposals.data_driven,
             self.restricted.objective.breakpoints(self.initial),
         )
-        if not data_driven.components or any(
-            breakpoint.kind == "jump" for breakpoint in breakpoints
-        ):
-            return False
         best = self.found.best
+        if any(breakpoint.kind == "jump" for breakpoint in breakpoints):
+            return False
+        if not data_driven.components:
+            # A signal that the sample lacks leaves its length scale anywhere.
+            return bool(data_driven.placeable) and (best is None or bool(best.geometry.ridges))
         if best is None or best.geometry.ridges or data_driven.missed_clumps(best.x):
             return True
         if isinstance(here := best.ascent.quadratic, DenseQuadraticModel):

@@ -187,7 +187,8 @@ class Proposals:
         leader = self.found.best
         if leader is not None:
             mirrored = np.where(self.is_log_scale, self._best(), 2 * self.start - self._best())
-            if self.restricted(mirrored, 0).value > leader.value - 1:
+            is_new = not self.is_log_scale.all()
+            if is_new and self.restricted(mirrored, 0).value > leader.value - 1:
                 yield "mirror image of the best", mirrored
         for z in self.data_driven.onto_clumps(self.initial if leader is None else leader.x):
             yield "on a clump of the data", z

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 import pointfit.tolerances as tol
+from pointfit.numerics.newton import quasi_newton
 from pointfit.numerics.types import Array
 from pointfit.objective.base import Objective
+from pointfit.objective.laplace import LaplaceMarginal
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.ascent import QUICK_ITERATIONS, local_ascent
 from pointfit.optimize.em import em_steps, has_twins
@@ -142,6 +144,9 @@ class Search:
                 x = self._approach(sample, x[free], x)
             x = restricted.objective.units.head_start(x) if len(points) == 1 else x
             z = scan_jumps(restricted, x[free], nearby=True)
+            if isinstance(restricted.objective, LaplaceMarginal) and not restricted.constraints:
+                at = restricted.objective.rough_derivatives(restricted.point(z), free)
+                z = quasi_newton(restricted, z, at)
             found.add(certify_by_surrogate(restricted, z, initial, self.certify, self.samples))
         if not found.maxima:
             found.add(last := self.certify(restricted, initial[free], initial))

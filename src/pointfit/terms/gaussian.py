@@ -13,9 +13,9 @@ from pointfit.model.lowering.matrices import factorisations
 from pointfit.numerics.types import Array, Derivatives, Matrix
 from pointfit.terms.base import Term
 from pointfit.terms.coloured import Coloured
-from pointfit.terms.matrices import Covariances
 from pointfit.terms.composite import Composite
 from pointfit.terms.lowered import Given, rowwise_term
+from pointfit.terms.matrices import Covariances
 from pointfit.terms.quadratic_forms import QuadraticForms, Residuals, along
 from pointfit.terms.route import Context
 from pointfit.terms.rowwise import RowTerm
@@ -53,9 +53,10 @@ class GaussianTerm(Term):
             few = residuals.condensed(own)
             known = self._condensed = weights, own @ self.constants, *few, by_matrix
         _, constant, residuals, own, by_matrix = known
-        found = self.forms.total(
-            x, order, residuals, self.power / 2 * own, self.power * by_matrix, moves
-        )
+        with self.forms.threads():
+            found = self.forms.total(
+                x, order, residuals, self.power / 2 * own, self.power * by_matrix, moves
+            )
         return found._replace(value=found.value + constant)
 
     def evaluate(

@@ -8,6 +8,7 @@ With P = K^-1, a = P r and S the weighted sum of a a', the trace formulas are
 to which the terms of r and K add their own second derivatives.
 """
 
+from contextlib import AbstractContextManager
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -18,6 +19,7 @@ from pointfit.numerics.types import Array, Derivatives, Matrix, dense, summing_m
 from pointfit.terms.base import Block, Term, add_up, assemble, widened
 from pointfit.terms.matrices import Covariances, Roots
 from pointfit.terms.route import Context
+from pointfit.terms.threads import threads_for
 
 _CHUNK = 4_000_000  # entries of the residuals' Jacobian that are held at once
 _CALLS = 5e6  # Python's overhead for one Hessian, in floating-point operations
@@ -101,12 +103,17 @@ class QuadraticForms(Term):
     def precision(self) -> float:
         return max(self.matrices.entries.precision, self.residuals.term.precision)
 
+    def threads(self) -> AbstractContextManager[None]:
+        size, moving = self.matrices.size, len(self.matrices.positions)
+        return threads_for(max(size**3 / 3, (size * moving) ** 2))
+
     def rows(self, x: Array) -> Array:
         if x.ndim > 1:
             return np.apply_along_axis(self.rows, -1, x)
-        if (roots := self.matrices.roots(x)) is None:
-            return np.full(self.count, np.inf)
-        white = roots.whiten(self.residuals.values(x), self.residuals.owner)
+        with self.threads():
+            if (roots := self.matrices.roots(x)) is None:
+                return np.full(self.count, np.inf)
+            white = roots.whiten(self.residuals.values(x), self.residuals.owner)
         return np.concatenate([np.einsum("rd,rd->r", white, white), roots.half_logdets])
 
     def evaluate(
@@ -114,7 +121,9 @@ class QuadraticForms(Term):
     ) -> Derivatives:
         own = np.ones(self.count) if weights is None else weights
         by_vector, by_matrix = np.split(own, [-self.matrices.count])
-        return along(self.total(x, order, *self.residuals.condensed(by_vector), by_matrix), basis)
+        with self.threads():
+            found = self.total(x, order, *self.residuals.condensed(by_vector), by_matrix)
+        return along(found, basis)
 
     def total(
         self,
@@ -188,7 +197,9 @@ class QuadraticForms(Term):
     def jacobian(self, x: Array) -> Matrix:
         matrices, residuals, owner = self.matrices, self.residuals, self.residuals.owner
         if (roots := matrices.roots(x)) is None:
-            return widened(np.full((self.count, len(self.depends)), np.nan), self.depends, self.size)
+            return widened(
+                np.full((self.count, len(self.depends)), np.nan), self.depends, self.size
+            )
         solved = roots.whiten(roots.whiten(residuals.values(x), owner), owner, transposed=True)
         by_matrix = matrices.slopes_against(x, solved, owner, roots.precisions / 2)
         if residuals.data is None:

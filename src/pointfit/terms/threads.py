@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import joblib
@@ -16,6 +17,9 @@ from pointfit.numerics.types import Matrix
 
 _LOCKED = 500  # `@` keeps the interpreter's lock if its result has no more entries than this
 _LONG = 4096
+_WORTH_THREADS = 2e9  # floating-point operations in one call
+
+_granted: ContextVar[int | None] = ContextVar("pointfit_cores", default=None)
 
 
 @cache
@@ -37,6 +41,24 @@ def one_blas_thread() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def threads_for(work: float) -> Iterator[None]:
+    """Holds BLAS to one thread, unless its largest call takes this much `work` to repay more.
+
+    NumPy and SciPy each have a pool whose threads spin between calls. Small calls that alternate
+    between the two can take fifty times as long as on one thread. Blocks of rows keep their cores.
+    """
+    if work > _WORTH_THREADS or _granted.get() is not None or (cores := _cores()) < 2:
+        yield
+        return
+    token = _granted.set(cores)
+    try:
+        with one_blas_thread():
+            yield
+    finally:
+        _granted.reset(token)
+
+
 @cache
 def _allowed_cores() -> int:
     """BLAS counts the machine's cores, and does not see a container's quota."""
@@ -45,6 +67,8 @@ def _allowed_cores() -> int:
 
 def _cores() -> int:
     """As many as BLAS would use, so that the user's limits on threads hold for us too."""
+    if (granted := _granted.get()) is not None:
+        return granted
     wanted = max((library.num_threads for library in _blas().lib_controllers), default=1)
     return min(wanted, _allowed_cores())
 
