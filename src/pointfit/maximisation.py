@@ -163,7 +163,7 @@ def _climb_again(
     for x in (place.x, *(maximum.x for maximum in last.maxima[1:])):
         found.add(certify(restricted, x[restricted.free], last.initial))
     best = found.best
-    if best is None or found.stuck() or (error.shift > HARMLESS_SHIFT and best.is_degenerate):
+    if best is None or found.stuck() or (error.shift > _REFUSED_SHIFT and best.is_degenerate):
         for maximum in search(problem)[1].maxima:
             found.add(maximum)
     if not found.maxima:

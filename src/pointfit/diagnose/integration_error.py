@@ -28,18 +28,24 @@ _POINTS = (4, 6, 9, 13, 19, 29, 43, 65, 100, 150, 225)  # each half as many agai
 _FIRST_POINTS = 9
 _NEARBY = 1.0  # SE within which the pair terms need not be measured again
 _PAIR_PULL = 2.5  # the most by which its size understates the shift of EP's next term
+_HEADROOM, _CHEAP = 2.5, 2e5  # times the points that suffice; rows times nodes
 _FINER = 1.3  # times the points, for a rule that can judge another
 _MOST_EVALUATIONS = 3e7  # rows times nodes, for groups of several effects
 
 
+def _cost(integral: Integral, points: int) -> float:
+    split = integral.split
+    return np.inf if split is None else node_count(split.groups, points) * split.rows
+
+
 def finer_points(integral: Integral, points: int) -> list[int]:
     """The quadrature rules that can judge one with so many points."""
-    if (sums := integral.sums) is None:
+    if (sums := integral.split) is None:
         return []
     most = min(
         MOST_NODES, max(_MOST_EVALUATIONS / sums.rows, _POINTS[-1] * (sums.groups.largest == 1))
     )
-    finer = [n for n in _POINTS if n > _FINER * points and node_count(sums, n) <= most]
+    finer = [n for n in _POINTS if n > _FINER * points and node_count(sums.groups, n) <= most]
     # One rule alone says nothing of its own error.
     return finer if len(finer) > 1 or points >= _POINTS[0] else []
 
@@ -47,7 +53,7 @@ def finer_points(integral: Integral, points: int) -> list[int]:
 def first_rule(integral: Integral) -> Rule:
     """Laplace's method, unless its differenced Hessian costs more than quadrature's exact one."""
     sums = None if integral.laplace.effects.is_quadratic else integral.sums
-    is_cheaper = sums is not None and node_count(sums, _FIRST_POINTS) < len(sums.visible)
+    is_cheaper = sums is not None and node_count(sums.groups, _FIRST_POINTS) < len(sums.visible)
     return Rule("quadrature", _FIRST_POINTS) if is_cheaper else Rule()
 
 
@@ -67,12 +73,16 @@ def measure(place: Place, is_final: bool) -> Error:
     integral, (method, size, _) = place.integral, place.rule
     if integral.laplace.effects.is_quadratic:
         return Error()
+    if method == "laplace":
+        integral.confirm_split(place.x)
     if method in ("laplace", "quadrature") and (finer := finer_points(integral, size)):
         return _by_quadrature(place, finer, is_final)
     if method == "quadrature" and size >= _POINTS[0]:
         # No finer rule is within reach, so the step from a coarser one must bound the error.
-        coarser = integral.objective(Rule(method, size - 1), place.x)
-        return Error(shift_of(place.own - place.reading(coarser)))
+        coarser = place.reading(integral.objective(Rule(method, 3 * size // 4), place.x))
+        # The finest rule of all fails only where no number of points would do.
+        has_failed = size == _POINTS[-1] and not _agree(place.own, coarser)
+        return Error(np.inf if has_failed else shift_of(place.own - coarser))
     if (
         method not in ("sampling", "expansion")
         and (found := _by_propagation(place, is_final)) is not None
@@ -81,15 +91,24 @@ def measure(place: Place, is_final: bool) -> Error:
     return Error() if is_exact(integral.laplace, place.x) else sampled_error(place, is_final)
 
 
+def _agree(first: Array, second: Array) -> bool:
+    return shift_of(first - second) < _AGREEMENT and abs(first[0] - second[0]) < _AGREEMENT
+
+
 def _by_quadrature(place: Place, finer: list[int], is_final: bool) -> Error:
     """More points, until two rules agree."""
     rules, readings = [place.rule], [place.own]
     for points in finer:
         rules.append(Rule("quadrature", points))
         readings.append(place.reading(place.integral.objective(rules[-1], place.x)))
-        change, whole = readings[-1] - readings[-2], readings[-1] - readings[0]
-        if shift_of(change) < _AGREEMENT and abs(change[0]) < _AGREEMENT:
-            return error_of(whole, rules[max(len(rules) - 2, 1)])
+        whole = readings[-1] - readings[0]
+        if _agree(*readings[-2:]):
+            # A profile goes where the integral is harder, so take more points if they are cheap.
+            wider = [
+                n for n in finer if n <= _HEADROOM * points and _cost(place.integral, n) < _CHEAP
+            ]
+            enough = rules[max(len(rules) - 2, 1)].size
+            return error_of(whole, Rule("quadrature", max([enough, *wider])))
         if is_final and not shift_of(whole) < 10 * HARMLESS_SHIFT:
             break
     return error_of(readings[-1] - readings[0], rules[-1])

@@ -20,7 +20,7 @@ HARMLESS_SHIFT = 0.1  # SE by which an integral's error may move the estimates
 HARMLESS_GAP = 0.1  # nats by which it may change the log-likelihood
 MEASURING = 1e9  # floating-point operations (half a second) for a slope in every direction
 _REMOVING = 1e10  # and to remove a harmless shift by differences; it grows as the shift squared
-_MOST_REMOVING = 3e11
+_MOST_REMOVING = 1e11
 PASSES_PER_SOLVE = 8  # over the rows, for EP from nearby sites
 _STEP = 0.1  # SE, for the slope of a term that has only a value
 

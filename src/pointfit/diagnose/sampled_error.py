@@ -16,8 +16,8 @@ from pointfit.objective.importance import antithetic_log_weights, second_order_t
 from pointfit.objective.rules import Rule
 
 _FEWEST_PAIRS, _MOST_PAIRS = 16, 2**15  # of antithetic draws
-_EVEN = 0.2  # share of the pairs that must be effective, for weights that can be averaged
-_PAIRS_TO_JUDGE = 64  # whether they are
+_EFFECTIVE = 20  # pairs that must carry the weight, for it to be averaged
+_PAIRS_TO_JUDGE = 64, 1024  # that by: at least, and if they are cheap
 _LEFT_BY_EXPANSION = 0.5  # share of its own shift that the second-order term may leave
 
 
@@ -53,10 +53,12 @@ def _by_expansion(place: Place, pairs: int) -> _Sampled:
     return _Sampled(terms.mean(0), shift_of(noise), float(noise[0]))
 
 
-def _weights_are_even(place: Place) -> bool:
-    log_weights = antithetic_log_weights(place.integral.laplace, place.x, _PAIRS_TO_JUDGE)
-    shares = special.softmax(log_weights).sum(1)
-    return bool(shares @ shares * _EVEN * len(shares) < 1)
+def _pairs_to_average(place: Place) -> int | None:
+    """How many pairs give enough effective ones; None if the weights are too uneven."""
+    tried = int(np.clip(MEASURING / 2 / place.pass_work, *_PAIRS_TO_JUDGE))
+    shares = special.softmax(antithetic_log_weights(place.integral.laplace, place.x, tried)).sum(1)
+    needed = _EFFECTIVE * (shares @ shares) * tried
+    return int(needed) if needed <= tried else None
 
 
 def sampled_error(place: Place, is_final: bool) -> Error:
@@ -67,8 +69,9 @@ def sampled_error(place: Place, is_final: bool) -> Error:
     if method == "expansion":
         found = _by_expansion(place, size)
         return Error(float(np.hypot(_LEFT_BY_EXPANSION * shift_of(found.difference), found.noise)))
-    is_even, pairs = _weights_are_even(place), _FEWEST_PAIRS
-    most = MEASURING / (len(place.z) + 1) / place.pass_work
+    needed = _pairs_to_average(place)
+    is_even, pairs = needed is not None, needed or _FEWEST_PAIRS
+    most = MEASURING / 2 / (len(place.z) + 1) / place.pass_work
     while True:
         found = (_by_weights if is_even else _by_expansion)(place, pairs)
         shift, noise = shift_of(found.difference), found.noise
@@ -80,9 +83,12 @@ def sampled_error(place: Place, is_final: bool) -> Error:
         pairs *= 4
     if not np.isfinite(shift + noise):
         return Error(np.inf)
-    wanted = pairs * max((2 * noise / HARMLESS_SHIFT) ** 2, 1)
-    size = int(min(wanted, place.affordable(shift), _MOST_PAIRS))
-    is_gain = noise * np.sqrt(pairs / max(size, 1)) < shift / 2 and size >= _FEWEST_PAIRS
+    tolerated = HARMLESS_SHIFT if is_even else max(HARMLESS_SHIFT, _LEFT_BY_EXPANSION * shift)
+    wanted = pairs * max((2 * noise / tolerated) ** 2, 1)
+    size = int(min(wanted, place.affordable(shift) / 2, _MOST_PAIRS))
+    is_gain = noise * np.sqrt(pairs / max(size, 1)) < shift / 2 and size >= (
+        needed or _FEWEST_PAIRS
+    )
     better = Rule("sampling" if is_even else "expansion", size) if is_gain else None
     difference = found.difference + place.reading(place.integral.laplace) - place.own
     # Noise adds to a length; and beside a large noise, a small length proves nothing.

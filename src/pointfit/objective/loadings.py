@@ -48,7 +48,8 @@ def split_designs(core: RowTerm, latent: Array) -> tuple[dict[int, Matrix], list
         if own.any():
             part = sparse.csr_array(matrix if own.all() else matrix[:, own])
             part = widened(part, place[index[own]], len(latent))
-            loadings[k] = loadings[k] + part if k in loadings else part
+            loadings[k] = loadings[k] + part if k in loadings else part.copy()
+            loadings[k].eliminate_zeros()  # a row that multiplies an effect by 0 does not read it
         if not own.all():
             designs.append(Design(k, index[~own], matrix[:, ~own] if own.any() else matrix))
     return dict(sorted(loadings.items())), designs

@@ -20,6 +20,7 @@ from pointfit.objective.adjusted import whitened_steps
 from pointfit.objective.base import Objective, Traits
 from pointfit.objective.group_modes import group_modes
 from pointfit.objective.laplace import LaplaceMarginal
+from pointfit.objective.loadings import Partition
 from pointfit.objective.node_blocks import Block, Table
 from pointfit.objective.node_sum import Cotangents, Nodes, NodeSum, Sums
 from pointfit.objective.refinement import Refinement
@@ -41,8 +42,31 @@ def gauss_hermite(points: int) -> tuple[Array, Array]:
     return nodes, np.log(weights / weights.sum())
 
 
-def node_count(sums: NodeSum, points: int) -> float:
-    return float(points) ** min(sums.groups.largest, 99)
+def product_rule(points: int, dimensions: int) -> tuple[Array, Array]:
+    nodes, log_weights = gauss_hermite(points)
+    choices = np.array(list(product(range(points), repeat=dimensions)))
+    return nodes[choices], log_weights[choices].sum(1)
+
+
+def upper_roots(covariances: Array) -> Array | None:
+    """Upper triangular R with R R' equal to each matrix, or None if one is not positive."""
+    try:
+        return np.linalg.cholesky(covariances[:, ::-1, ::-1])[:, ::-1, ::-1]
+    except np.linalg.LinAlgError:
+        return None
+
+
+def node_count(groups: Partition, points: int) -> float:
+    return float(points) ** min(groups.largest, 99)
+
+
+def require_few_nodes(groups: Partition, points: int) -> None:
+    if node_count(groups, points) > MOST_NODES:
+        raise ModelError(
+            f"Quadrature needs effects in small independent groups, but {groups.largest} are "
+            f"linked here, and {points} points for each exceed {MOST_NODES:,} nodes. Use fewer "
+            "points, leave `quadrature` out, or use quadrature=1 for Laplace's method."
+        )
 
 
 class Quadrature(Refinement):
@@ -62,15 +86,10 @@ class Quadrature(Refinement):
         sums = sums or NodeSum.of(base.joint, base.coordinates)
         if sums is None:
             raise ModelError(
-                "Quadrature needs effects in small independent groups, each entering its rows "
-                "directly. Leave `quadrature` out, or use quadrature=1 for Laplace's method."
+                "Quadrature needs effects in small independent groups, and these are linked. "
+                "Leave `quadrature` out, or use quadrature=1 for Laplace's method."
             )
-        if node_count(sums, points) > MOST_NODES:
-            raise ModelError(
-                f"Quadrature needs effects in small independent groups, but {sums.groups.largest} "
-                f"are linked here, and {points} points for each exceed {MOST_NODES:,} nodes. Use "
-                "fewer points, leave `quadrature` out, or use quadrature=1 for Laplace's method."
-            )
+        require_few_nodes(sums.groups, points)
         self.sums, self.points = sums, points
         self._start, self._strides, self._modes = (
             sums.groups.by_slot(own[self.coordinates])
@@ -86,7 +105,7 @@ class Quadrature(Refinement):
     @property
     def traits(self) -> Traits:
         sums, width = self.sums, len(self.sums.visible)
-        work = node_count(sums, self.points) * (
+        work = node_count(sums.groups, self.points) * (
             _ROW_WORK * sums.rows + sums.groups.count * width**2
         )
         work = (work + 10 * self.base.joint.traits.work) * (1 if self._is_louis else width + 1)
@@ -95,10 +114,8 @@ class Quadrature(Refinement):
     @cached_property
     def _rule(self) -> tuple[Array, Array, Array]:
         """The points z, their log weights, and the log density of each of their elements."""
-        nodes, log_weights = gauss_hermite(self.points)
-        choices = np.array(list(product(range(self.points), repeat=self.sums.groups.largest)))
-        densities = -(nodes[choices] ** 2 + np.log(2 * np.pi)) / 2
-        return nodes[choices], log_weights[choices].sum(1, keepdims=True), densities
+        points, log_weights = product_rule(self.points, self.sums.groups.largest)
+        return points, log_weights[:, None], -(points**2 + np.log(2 * np.pi)) / 2
 
     def _place(self, block: Block, y: Array) -> Nodes | None:
         own, (points, log_weights, densities) = block.groups, self._rule
@@ -108,9 +125,7 @@ class Quadrature(Refinement):
         if (found := next(filter(None, tries), None)) is None:
             return None
         self._modes[own], inverse = found
-        try:
-            root = np.linalg.cholesky(inverse[:, ::-1, ::-1])[:, ::-1, ::-1]
-        except np.linalg.LinAlgError:
+        if (root := upper_roots(inverse)) is None:
             return None
         volume = np.log(np.diagonal(root, axis1=1, axis2=2)).sum(1)
         return Nodes(found[0], root, points, log_weights - densities @ is_used.T + volume)

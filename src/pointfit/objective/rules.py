@@ -15,9 +15,10 @@ from pointfit.objective.gaussian_model import CONVERGED, GaussianModel
 from pointfit.objective.importance import log_mean_weight, second_order_terms
 from pointfit.objective.laplace import LaplaceMarginal
 from pointfit.objective.node_sum import NodeSum
+from pointfit.objective.opaque_groups import OpaqueGroups
 from pointfit.objective.pair_terms import pair_terms
 from pointfit.objective.propagation import Propagation
-from pointfit.objective.quadrature import Quadrature
+from pointfit.objective.quadrature import Quadrature, require_few_nodes
 from pointfit.objective.request import Request
 from pointfit.objective.wrapper import Wrapper
 
@@ -55,6 +56,16 @@ class Integral:
         return NodeSum.of(self.laplace.joint, self.laplace.coordinates)
 
     @cached_property
+    def split(self) -> NodeSum | OpaqueGroups | None:
+        """The effects in independent groups, if it is known which rows each group has."""
+        return self.sums or OpaqueGroups.of(self.laplace)
+
+    def confirm_split(self, x: Array) -> None:
+        """Groups that were probed near the start must also hold at a maximum."""
+        if isinstance(self.split, OpaqueGroups) and not self.split.splits_at(x):
+            self.split = None
+
+    @cached_property
     def gaussian(self) -> GaussianModel:
         return GaussianModel(self.laplace, self._with_priors and self._with_priors.gaussian)
 
@@ -68,6 +79,11 @@ class Integral:
         method, size, offset = rule
         if offset:
             return _Offset(self, rule, self.objective(Rule(method, size), near))
+        if method == "quadrature" and isinstance(split := self.split, OpaqueGroups):
+            require_few_nodes(split.groups, size)
+            correction = partial(split.correction, points=size)
+            name = f"adaptive quadrature with {size} points"
+            return _Corrected(self, rule, self.laplace, correction, name)
         if method == "quadrature":
             return Quadrature(self.laplace, size, self.sums, near)
         if method == "sampling":
@@ -160,6 +176,9 @@ class _Corrected(_ByRule, Adjusted):
 
     def subsamples(self) -> Sequence[Objective]:
         return self.base.units.subsamples() or [self.base]
+
+    def uncorrected(self) -> Objective:
+        return self.base
 
     def accuracy(self, x: Array) -> tuple[str, list[Finding]]:
         return self.name, []

@@ -7,6 +7,7 @@ marginal of s times exp(g - q).
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
@@ -66,6 +67,18 @@ def single_index(formula: Expr, predictors: Sequence[int]) -> Expr | None:
     return next((e for e in reversed(affine) if e.unknowns & bits == bits and is_only_way(e)), None)
 
 
+def _with_exponents_added(formula: Expr) -> Expr:
+    """exp(a) exp(b) as exp(a + b), which gives effects that multiply a rate one index."""
+    done: dict[Expr, Expr] = {}
+    for expr in ordered([formula]):
+        args = tuple(done[arg] for arg in expr.args)
+        if expr.op == "mul" and all(arg.op == "exp" for arg in args):
+            done[expr] = call("exp", call("add", *(arg.args[0] for arg in args)))
+        else:
+            done[expr] = expr if args == expr.args else call(expr.op, *args, detail=expr.detail)
+    return done[formula]
+
+
 def by_index(part: Part, latent: Array) -> list[tuple[Part, Expr | None]] | None:
     """The part's rows in sets that are Gaussian, or have one index; None if some are neither.
 
@@ -77,8 +90,9 @@ def by_index(part: Part, latent: Array) -> list[tuple[Part, Expr | None]] | None
         return [(part, None)]
     if is_gaussian(core, predictors := latent_predictors(term, core, latent)):
         return [(part, None)]
-    if (index := single_index(core.formula, predictors)) is not None:
-        return [(part, index)]
+    for formula in (core.formula, _with_exponents_added(core.formula)):
+        if (index := single_index(formula, predictors)) is not None:
+            return [(replace(part, term=term.with_formula(formula)), index)]
     bits = sum(1 << k for k in predictors)
     tests = (
         e.args[0]
