@@ -193,15 +193,11 @@ class LinkedEffects:
 
         return inner
 
-    def at_mode(self, x: Array, factor: Factor) -> tuple[Array, Array]:
-        """The extended vector, and the covariance of w on the pattern of `rows`."""
-        at, inverse = self._setting(x), factor.inverse
-        assert at is not None
-        point = at.point.copy()
-        point[self.working] += self._forward(at, x[self.latent])[1]
-        if self._map is not None:
-            inverse = self._map.spread(at.slopes, np.zeros(len(self.rows.pattern.keys)), inverse)[0]
-        return point, inverse
+    def covariances(self, x: Array, factor: Factor) -> Array:
+        """Those of w, on the pattern of `rows`."""
+        if self._map is None or (at := self._setting(x)) is None:
+            return factor.inverse
+        return self._map.spread(at.slopes, np.zeros(len(self.rows.pattern.keys)), factor.inverse)[0]
 
     def gradient(self, x: Array, factor: Factor, free: Array) -> Array:
         at, links, u = self._setting(x), self.links, x[self.latent]
