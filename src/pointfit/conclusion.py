@@ -50,7 +50,9 @@ def conclude(problem: Problem, restricted: RestrictedObjective, found: Outcome) 
         readings.dataset("se"),
         modes[0].loglik,
         modes[0].logp,
-        problem.nobs,
+        float(round(problem.nobs))
+        if problem.request.is_sampled and problem.nobs > 0
+        else problem.nobs,
         float(
             len(solution.smooth.free)
             + geometry.limits

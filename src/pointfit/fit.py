@@ -8,8 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pymc as pm
 
-from pointfit.diagnose.roles import hierarchical_effects, reml_coefficients
-from pointfit.errors import ModelError
+from pointfit.diagnose.roles import (
+    hierarchical_effects,
+    reject_aliased_coefficients,
+    reml_coefficients,
+)
+from pointfit.errors import FitError, ModelError
 from pointfit.maximisation import maximise
 from pointfit.model.formula.design import DESIGNS
 from pointfit.model.formula.entry import pymc_model
@@ -130,7 +134,11 @@ def fit(
         problem.reject_missing_levels()
         # New data for a model that has been fitted before are a refit, which Newton does alone.
         is_refit = data is not None and problem.graph.memo.get("fitted", False)
-        return maximise(problem, given, starts, generator(random_seed), is_refit)
+        try:
+            return maximise(problem, given, starts, generator(random_seed), is_refit)
+        except (ModelError, FitError):
+            reject_aliased_coefficients(problem)
+            raise
 
 
 def _completed(

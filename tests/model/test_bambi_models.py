@@ -106,3 +106,21 @@ def test_bad_frames_are_refused_by_column():
     for message, frame in frames.items():
         with pytest.raises(pf.ModelError, match=message):
             pf.predict(fit, frame)
+
+
+def test_columns_of_a_sorted_frame_match_its_rows(tmp_path):
+    frames = DATA, DATA.sort_values("x")
+    models = [bambi.Model("y ~ x", frame) for frame in frames]
+    fits = [
+        pf.fit(m, flat=True, sampling_weights=f["n"]) for m, f in zip(models, frames, strict=True)
+    ]
+    errors = [
+        pf.covariance(fit, "sandwich", own["g"]).se["x"]
+        for fit, own in zip(fits, frames, strict=True)
+    ]
+    assert_allclose(*errors, 1e-6)
+    assert list(pf.residuals(fits[1])["__obs__"]) == list(frames[1].index)
+    pf.save(fits[1], tmp_path / "fit.nc", draws=5)
+    assert_allclose(
+        pf.predict(pf.load(tmp_path / "fit.nc", models[1]), NEW), pf.predict(fits[0], NEW), 1e-4
+    )

@@ -27,8 +27,11 @@ class Axis:
         slopes = dense(self.term.jacobian(solution.x))[0]
         moved, latent = np.flatnonzero(slopes), restricted.objective.latent.coordinates
         if len(latent) and np.isin(moved, latent).any():
+            what = "integrated effects"
+            if quantity.name in solution.problem.reml_names:
+                what = "the coefficients that REML integrates out"
             raise ModelError(
-                f"`{quantity.labels[0]}` depends on integrated effects, which have no profile "
+                f"`{quantity.labels[0]}` depends on {what}, which have no profile "
                 "likelihood. Use the fit's own errors or a parametric bootstrap."
             )
         reading = quantity.read()

@@ -24,6 +24,7 @@ from pointfit.numerics.types import Array, Matrix, dense, summing_matrix
 from pointfit.terms.base import Term
 
 _FIRST_BATCH = 4  # units that are always refitted
+_FEW = 20  # units, up to which all are
 _CHEAP_ROWS = 400_000  # rows times units, up to which refits in one batch cost about a fit
 _LARGEST_BATCH = 2_000_000  # weights that are held at once
 _MOST_BLIND_REFITS = 500  # units, if there is no prediction and all must be refitted
@@ -124,7 +125,7 @@ def changes(solution: Solution, cluster: object) -> Changes:
         return np.linalg.norm(np.nan_to_num(rows * per_se, posinf=0, neginf=0), axis=1)
 
     batch = max(_FIRST_BATCH, _CHEAP_ROWS // units.rows * can_batch(solution))
-    if batch >= len(units.copies):
+    if len(units.copies) <= max(batch, _FEW):
         found, blind = np.zeros((len(units.copies), len(labels))), np.zeros((basis.shape[1], 0))
         is_weak = np.zeros(len(found), bool)
     else:

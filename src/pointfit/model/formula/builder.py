@@ -34,7 +34,9 @@ def build(spec: bambi.Model) -> tuple[pm.Model, Design]:
     # The frame of a design has lost the rows that `dropna` dropped.
     own = parent.design.common or parent.design.group or parent.design.response
     design = Design(own.data.reset_index(drop=True))
-    coords = {**response.coords, ROWS: np.arange(response.shape[0])}
+    # The frame's own labels, so that a column of it matches as `weights` or `cluster`.
+    is_usable = (labels := own.data.index).is_unique and labels.nlevels == 1
+    coords = {**response.coords, ROWS: labels if is_usable else np.arange(len(labels))}
     with pm.Model(coords=coords, model=None) as backend.model:
         for name, component in spec.conditional_parameters.items():
             backend.components[name] = _Predictor(component, spec, design)
