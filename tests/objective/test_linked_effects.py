@@ -41,6 +41,10 @@ def centred_on_their_mean(rng):
     counts(rng, u - u.mean())
 
 
+def constrained_to_sum_to_zero(rng):
+    counts(rng, pm.ZeroSumNormal("u", pm.HalfFlat("s"), shape=N))
+
+
 def neighbours_with_a_mean(rng):
     mean, alpha = pm.Flat("b") * rng.normal(size=N), pm.Uniform("alpha", 0, 1)
     counts(rng, pm.CAR("u", mean, CHAIN, alpha, pm.HalfFlat("tau")))
@@ -90,6 +94,7 @@ def scale_by_row(rng):
 MODELS = [
     summing_to_zero,
     centred_on_their_mean,
+    constrained_to_sum_to_zero,
     neighbours_with_a_mean,
     scaled_basis,
     correlated_in_groups,

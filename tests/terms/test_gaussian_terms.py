@@ -9,6 +9,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import pointfit as pf
 from pointfit.model.building import building
+from pointfit.model.lowering import canonical
 from pointfit.numerics.differences import slopes
 from pointfit.numerics.types import dense
 from pointfit.objective.assembly import factory_for
@@ -82,6 +83,31 @@ def sparse_precision(rng):
     pm.MvNormal("y", pm.Flat("a") * np.ones(160), tau=tau, observed=rng.normal(size=160))
 
 
+def spelt_with_a_solve(rng):
+    cov, residuals = decaying(), rng.normal(size=D) - pm.Flat("a")
+    form = -0.5 * residuals @ pt.linalg.solve(cov, residuals)
+    pm.Potential("y", form - pt.linalg.slogdet(cov)[1] / 2)
+
+
+def spelt_with_an_inverse(rng):
+    cov, residuals = decaying(), rng.normal(size=D) - pm.Flat("a")
+    pm.Potential("y", -(residuals @ pt.linalg.inv(cov) @ residuals) - pt.log(pt.linalg.det(cov)))
+
+
+def spelt_with_a_factor(rng):
+    factor = pt.linalg.cholesky(decaying())
+    white = pt.linalg.solve_triangular(factor, rng.normal(size=D) - pm.Flat("a"), lower=True)
+    pm.Potential("y", -pt.dot(white, white) / 2 - pt.log(pt.diag(factor)).sum())
+
+
+def neighbours(rng):
+    links = np.eye(160, k=1) + np.eye(160, k=-1)
+    mean = pm.Flat("a") * np.ones(160)
+    pm.CAR(
+        "y", mean, links, pm.Uniform("alpha", 0, 1), pm.HalfFlat("t"), observed=rng.normal(size=160)
+    )
+
+
 def coloured_noise(rng):
     mean = pt.linalg.cholesky(decaying()) @ pm.Flat("z", shape=D)
     pm.Poisson("y", pt.exp(mean), observed=rng.poisson(2, D))
@@ -98,6 +124,10 @@ MODELS = [
     unknown_inputs,
     dense_precision,
     sparse_precision,
+    spelt_with_a_solve,
+    spelt_with_an_inverse,
+    spelt_with_a_factor,
+    neighbours,
     coloured_noise,
 ]
 
@@ -105,6 +135,7 @@ MODELS = [
 @pytest.mark.parametrize("make", MODELS, ids=lambda make: make.__name__)
 def test_terms_equal_the_general_route(make, monkeypatch):
     monkeypatch.setattr(matrices, "_LARGE", 16)
+    monkeypatch.setattr(canonical, "_LARGEST_SPECTRUM", 100)
     rng = np.random.default_rng(MODELS.index(make))
     with pm.Model() as model:
         make(rng)
@@ -158,3 +189,14 @@ def test_a_process_that_is_searched_on_a_few_points_equals_scikit_learn(rng, mon
     assert fit.state.problem.objective.units.subsamples()
     assert fit.loglik == pytest.approx(peer.log_marginal_likelihood_value_, abs=1e-5)
     assert fit.estimate["ell"] == pytest.approx(np.exp(peer.kernel_.theta[1]), 1e-3)
+
+
+def test_a_determinant_far_below_the_smallest_double_keeps_its_digits(rng):
+    links = np.roll(np.eye(120), 1, 0)
+    y = 1e4 * np.linalg.solve(np.eye(120) - 0.5 * links, rng.normal(size=120))
+    with pm.Model():
+        whitening = (np.eye(120) - pm.Uniform("rho", -1, 1) * links) / pm.HalfFlat("s", initval=1e4)
+        pm.Potential("y", pt.linalg.slogdet(whitening)[1] - pt.sum((whitening @ y) ** 2) / 2)
+        fit = pf.fit()
+    lagged = links @ y  # the determinant is 1 - rho^120, so this is least squares
+    assert fit.estimate["rho"] == pytest.approx(lagged @ y / (lagged @ lagged), 1e-6)

@@ -12,11 +12,11 @@ import pytensor.tensor as pt
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV, support_point
 from pymc.distributions.shape_utils import change_dist_size
-from pymc.distributions.transforms import Ordered, _default_transform
+from pymc.distributions.transforms import Ordered, ZeroSumTransform, _default_transform
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.transforms import SimplexTransform
-from pymc.logprob.utils import replace_rvs_by_values
+from pymc.logprob.utils import CheckParameterValue, replace_rvs_by_values
 from pymc.model.core import BaseModel
 from pymc.pytensorf import rvs_in_graph
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
@@ -32,6 +32,7 @@ from pytensor.xtensor.type import XTensorType
 from pointfit.errors import ModelError
 from pointfit.model.building import building
 from pointfit.model.captures import reject_captured_variables
+from pointfit.model.determinants import with_stable_determinants
 from pointfit.model.evaluation.evaluator import through
 from pointfit.model.minibatch import over_all_batches, total_size_factor
 from pointfit.model.omissions import omitted
@@ -178,11 +179,14 @@ class ModelGraph:
         except (NotImplementedError, RuntimeError, TypeError) as error:
             raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
         terms = remade(terms, without_empty_entries, {new: old for old, new in hidden.items()})
-        terms = remade(terms, with_whole_factors)
+        terms = remade(remade(terms, with_whole_factors), with_stable_determinants)
         potentials = self.in_values(list(self.potential_sources.values()))
         potentials = list(map(over_all_batches, potentials, self.potential_sources))
         names = [*self.random, *self.potential_sources]
         found = dict(zip(names, [*plain(terms), *potentials], strict=True))
+        for name, own in self.unknowns.items():
+            if type(own.transform) is ZeroSumTransform:
+                found[name] = self._without_own_check(found[name], own)
         for rv in model.observed_RVs:
             own = self.observed[rv.name]
             density = any_length(found[rv.name], own.value)
@@ -191,6 +195,13 @@ class ModelGraph:
             factor = total_size_factor(rv, own.data, own.value)
             found[rv.name] = density if factor is None else density * factor
         return found
+
+    def _without_own_check(self, density: TensorVariable, own: Declared) -> TensorVariable:
+        """The transform keeps the sum at zero, so a check of that would only test its rounding."""
+        node = density.owner
+        is_check = isinstance(node.op, CheckParameterValue) and own.usual_transform is not None
+        is_own = is_check and self.unknowns_behind(node.inputs[1:]) == [own.name]
+        return node.inputs[0] if is_own else density
 
     def _omitted(self, rv: TensorVariable) -> Any:
         op = rv.owner.op
@@ -208,7 +219,7 @@ class ModelGraph:
             replaced = replace_rvs_by_values(
                 graphs, rvs_to_values=values, rvs_to_transforms=self._transforms
             )
-            return in_totals(plain(replaced), self.totals)
+            return in_totals(remade(plain(replaced), with_stable_determinants), self.totals)
 
     def _remembered(self, key: Hashable, graph: Any) -> Any:
         if key not in self.memo:

@@ -8,14 +8,27 @@ from scipy import sparse
 from pointfit.numerics.cholesky import Pattern, row_pairs
 from pointfit.numerics.types import Array, Matrix
 
-_FULL = 0.25  # share of a column's entries that are nonzero, above which BLAS is the faster
-_FEWEST_FULL = 4  # such columns, to be worth a dense copy
+_SHARES = (np.inf, 0.25, 0.01)  # of a column's entries that are nonzero, for it to count as full
+_STORED_COST = 200  # of a stored product, in floating-point operations of BLAS
+_DENSE_COST = 100  # of an entry of the dense copy, beside its products
 
 
 def _full_columns(left: Matrix, right: Matrix) -> Array:
-    is_full = np.bincount(left.indices, minlength=left.shape[1]) > _FULL * left.shape[0]
-    is_worthwhile = left is right and min(is_full.sum(), left.shape[0]) >= _FEWEST_FULL
-    return is_full & is_worthwhile
+    """The columns to multiply densely, by the cheapest of a few choices."""
+    counts, height = np.bincount(left.indices, minlength=left.shape[1]), left.shape[0]
+
+    def cost(is_full: Array) -> float:
+        width = float(is_full.sum())
+        return _STORED_COST * _stored(left, right, is_full) + height * width * (width + _DENSE_COST)
+
+    is_possible = left is right and left.nnz > 3 * height > 12
+    choices = [counts > share * height for share in (_SHARES if is_possible else _SHARES[:1])]
+    return min(choices, key=cost) if is_possible else choices[0]
+
+
+def _stored(left: Matrix, right: Matrix, is_full: Array) -> float:
+    lengths = np.diff(_without(left, is_full).indptr).astype(float)
+    return lengths @ np.diff(right.indptr) + float(is_full.sum()) ** 2
 
 
 def _without(matrix: Matrix, columns: Array) -> Matrix:
@@ -28,9 +41,7 @@ def _without(matrix: Matrix, columns: Array) -> Matrix:
 
 def pair_count(left: Matrix, right: Matrix) -> float:
     """How many products `Pairs` would store."""
-    is_full = _full_columns(left, right)
-    lengths = np.diff(_without(left, is_full).indptr).astype(float)
-    return lengths @ np.diff(right.indptr) + float(is_full.sum()) ** 2
+    return _stored(left, right, _full_columns(left, right))
 
 
 class Pairs:
@@ -44,7 +55,7 @@ class Pairs:
             row, i, j, product = row[keep], i[keep], j[keep], product[keep]
         else:
             product = product * (1 + (i == j))
-        self._stored = row, product
+        self._products = row, product
         full = np.flatnonzero(is_full)
         self._dense = left[:, full].toarray() if len(full) else None
         self._upper = np.triu_indices(len(full))
@@ -52,12 +63,12 @@ class Pairs:
 
     def onto(self, pattern: Pattern) -> "Pairs":
         """Settle where the entries are stored. The pattern must have all the `places`."""
-        (row, product), shape = self._stored, (self._count, len(pattern.keys))
+        (row, product), shape = self._products, (self._count, len(pattern.keys))
         where, self._full_places = (pattern.find(*place) for place in self.places)
         starts = np.searchsorted(row, np.arange(self._count + 1))
         self._by_row = sparse.csr_array((product, where, starts), shape)
         self._by_entry, self.places = self._by_row.T, []
-        del self._stored
+        del self._products
         return self
 
     @cached_property

@@ -44,7 +44,11 @@ class Linear:
         stacked = sparse.vstack(list(rows.loadings.values()), "coo")
         order = np.argsort(stacked.row % term.count, kind="stable")
         self._slope, self._loading = stacked.row[order], stacked.data[order]
-        self.rows, self.cols, self._width = self._slope % term.count, stacked.col[order], len(latent)
+        self.rows, self.cols, self._width = (
+            self._slope % term.count,
+            stacked.col[order],
+            len(latent),
+        )
 
     def values(self, x: Array) -> Array:
         """The entries of its Jacobian in the effects, at `rows` and `cols`."""
@@ -112,8 +116,8 @@ def find_links(joint: Joint, latent: Array, x: Array) -> Links:
             raise NotLinearError
         else:
             inner = term.inner if isinstance(term, Composite) else ()
-            places = [np.arange(joint.size), *(_place(links, own) for own in inner)]
-            composite.append((part, np.concatenate(places)))
+            runs = [np.arange(joint.size), *(_place(links, own) for own in inner)]
+            composite.append((part, np.concatenate(runs)))
     links.rows = [replace(p, term=moved(p.term, places, links.size)) for p, places in composite]
     for term, places in links.inner:
         if isinstance(term, Coloured) and reads(term, latent):

@@ -55,10 +55,11 @@ class ModeFinder:
         if factor is None or self.effects.is_quadratic or factor.work < worthwhile:
             return u, at
         previous = np.inf
-        while _EXACT * len(u) / 10 < (
-            decrement := (step := factor.solve(at.gradient)) @ at.gradient
-        ):
-            if not decrement < _CHORD_RATE * previous or np.any(np.abs(step) > self.limit):
+        while True:
+            step = factor.solve(at.gradient)
+            decrement = float(step @ at.gradient)
+            is_quick = _EXACT * len(u) / 10 < decrement < _CHORD_RATE * previous
+            if not is_quick or np.any(np.abs(step) > self.limit):
                 break
             if not _is_no_lower(there := inner(u + step), at):
                 break

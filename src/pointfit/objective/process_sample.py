@@ -66,7 +66,8 @@ def _centred(term: Term, process: Process, places: Array) -> Term:
     """The term, reading the process from the `places` of its noise."""
     if not isinstance(term, Composite):
         return term
-    inner, size, targets = [], term.size, [np.arange(term.size)]
+    inner: list[Term] = []
+    size, targets = term.size, [np.arange(term.size)]
     for own in term.inner:
         if isinstance(own, Coloured) and own.matrices.var is process.matrices.var:
             targets.append(places)

@@ -11,13 +11,14 @@ from pytensor.graph.traversal import ancestors
 from pointfit.algebra.expression import ZERO
 from pointfit.model.evaluation.evaluator import Evaluator
 from pointfit.model.evaluation.programs import Programs
+from pointfit.model.lowering.canonical import has_other_algebra, is_covariance, respelt, spellings
 from pointfit.model.lowering.splitting import split_sum, unsplit
 from pointfit.numerics.types import Array
 from pointfit.terms.base import Term
 from pointfit.terms.coloured import coloured_term
 from pointfit.terms.gaussian import gaussian_term
 from pointfit.terms.general import GeneralTerm
-from pointfit.terms.lowered import rowwise_term
+from pointfit.terms.lowered import generic_point, rowwise_term
 from pointfit.terms.matrices import gram_term
 from pointfit.terms.mixture_route import mixture_term
 from pointfit.terms.products import product_term
@@ -84,13 +85,29 @@ class TermFactory:
             positions = np.concatenate([positions, own])
         return TermFactory(self.values, offsets, len(positions), self.memo), positions
 
+    def _is_covariance(self, matrix: Variable) -> bool:
+        """At a random point, where an analytic function is symmetric only if it always is."""
+        point = generic_point(self)
+        return is_covariance(self.general(matrix).rows(point).reshape(self.values.shape(matrix)))
+
     def pieces(self, var: Variable) -> list[tuple[Term, tuple[int, ...]]]:
         """Terms whose rows add up to a log density, each with its shape."""
+        if ("has algebra", var) not in self.memo:
+            self.memo["has algebra", var] = has_other_algebra(var)
+        has_algebra = self.memo["has algebra", var]
+        if has_algebra and (recipes := spellings(var, self.values, self._is_covariance)):
+            key = "respelt", var, frozenset(recipes)
+            if key not in self.memo:
+                self.memo[key] = respelt(var, recipes)
+            found = self.pieces(self.memo[key])
+            if len(found) == 1:  # the second opinion then reads what the user wrote
+                found[0][0].source = var
+            return found
         has_rows = var.type.ndim and not all(var.type.broadcastable)
         whole = self.structured(var) if has_rows else None
         if whole is None:
             # What is split depends on the sizes of the matrices, which the data may set.
-            kept = unsplit(var, self.values)
+            kept = unsplit(var, self.values) if has_algebra else frozenset()
             if ("split", var, kept) not in self.memo:
                 self.memo["split", var, kept] = split_sum(var, self.values, kept)
             parts = self.memo["split", var, kept]

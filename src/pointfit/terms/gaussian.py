@@ -51,7 +51,7 @@ class GaussianTerm(Term):
             own = np.ones(self.count) if weights is None else weights
             by_matrix = np.bincount(residuals.owner, own, self.forms.matrices.count)
             few = residuals.condensed(own)
-            known = self._condensed = weights, own @ self.constants, *few, by_matrix
+            known = self._condensed = weights, float(own @ self.constants), *few, by_matrix
         _, constant, residuals, own, by_matrix = known
         with self.forms.threads():
             found = self.forms.total(
@@ -65,7 +65,9 @@ class GaussianTerm(Term):
         return along(self._total(x, order, weights, True), basis)
 
     def within(self, x: Array, order: int, weights: Array | None, free: Array) -> Derivatives:
-        return self._total(x, order, weights, np.isin(self.forms.matrices.positions, free).any())
+        return self._total(
+            x, order, weights, bool(np.isin(self.forms.matrices.positions, free).any())
+        )
 
     def jacobian(self, x: Array) -> Matrix:
         own = self.forms.jacobian(x)
@@ -90,9 +92,9 @@ class GaussianTerm(Term):
 def gaussian_term(context: Context, var: Variable) -> Term | None:
     given = []
     for found in factorisations(var, context.values):
-        term = sparse_determinant(context, found) or QuadraticForms.of(context, found)
-        pairs = (found.forms, 0), (found.half_logdet, term.count - _stack(context, found.matrix))
-        given.append(Given(term, {v: at for v, at in pairs if v is not None}, found.checks))
+        own = sparse_determinant(context, found) or QuadraticForms.of(context, found)
+        pairs = (found.forms, 0), (found.half_logdet, own.count - _stack(context, found.matrix))
+        given.append(Given(own, {v: at for v, at in pairs if v is not None}, found.checks))
     term = rowwise_term(context, var, given=given) if given else None
     return (_as_gaussian(term) or term) if isinstance(term, Composite) else term
 
@@ -110,7 +112,7 @@ def _stack(context: Context, matrix: Variable) -> int:
 
 def _as_gaussian(term: Composite) -> GaussianTerm | None:
     outer, (forms, *others) = term.outer, term.inner
-    if others or not isinstance(forms, QuadraticForms) or not _is_linear(outer):
+    if others or not (isinstance(forms, QuadraticForms) and _is_linear(outer)):
         return None
     count, owner, origin = outer.count, forms.residuals.owner, np.zeros(outer.size)
     if len(owner) != count:
@@ -130,6 +132,8 @@ def _as_gaussian(term: Composite) -> GaussianTerm | None:
     return GaussianTerm(forms, constants, power)
 
 
-def _is_linear(term: RowTerm) -> bool:
+def _is_linear(term: Term) -> bool:
+    if not isinstance(term, RowTerm):
+        return False
     slopes = (term.kernel.derivative((k,)) for k in range(term.width))
     return not (any(slope.unknowns for slope in slopes) or switching_functions(term.formula))

@@ -30,7 +30,6 @@ _CHECKED_ROWS = 200
 _THIN = 0.1  # share of nonzero entries
 
 
-
 class Given(NamedTuple):
     """Coefficients from another route. Each variable's elements start at its row of `term`."""
 
@@ -148,12 +147,18 @@ def inner_term(context: Context, inner: Inner) -> Term:
     return Total(context.elements(inner.var, inner.summed))
 
 
-def _is_smooth(context: Context, composite: Composite) -> bool:
-    """A smooth density may be made of parts that are not, such as eigenvectors."""
+def generic_point(context: Context) -> Array:
+    """Near the start, where no two things are equal by coincidence."""
     x = np.zeros(context.size)
     for var, offset in context.offsets.items():
         x[offset : offset + context.values.size(var)] = np.ravel(context.values.value(var))
     x += np.random.default_rng(0).uniform(0.01, 0.02, len(x)) * np.maximum(np.abs(x), 1e-3)
+    return x
+
+
+def _is_smooth(context: Context, composite: Composite) -> bool:
+    """A smooth density may be made of parts that are not, such as eigenvectors."""
+    x = generic_point(context)
     sample = composite.take(slice(0, composite.count, 1 + composite.count // _CHECKED_ROWS))
     with np.errstate(all="ignore"):
         return right_order(sample, x, 2) == 2

@@ -141,7 +141,8 @@ class Covariances:
         slopes, precisions = mirrored(self.lower(packed)), roots.precisions
         if self.count > 1 or self.size < _LARGE:
             return slopes, precisions @ slopes
-        entries, relative = self.triangles(x)[0][self._below], np.empty(slopes.shape)
+        entries = self.triangles(x)[0][self._below]
+        relative: Array = np.empty(slopes.shape)
         diagonal, entries[self._diagonal] = entries[self._diagonal], 0
         largest = np.argmax(np.abs(entries))
         for own, slope, product in zip(packed, slopes, relative, strict=True):

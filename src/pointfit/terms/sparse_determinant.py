@@ -73,7 +73,9 @@ class SparseDeterminant(Term):
         traces = np.zeros((len(own), len(own)))
 
         def change(along: Array, length: float) -> Array:
-            moved = slope(lambda q: self._cotangent(self.pattern.factor(q)), values, length * along, False)
+            moved = slope(
+                lambda q: self._cotangent(self.pattern.factor(q)), values, length * along, False
+            )
             return moved @ slopes / length
 
         for k in np.flatnonzero(slopes.any(0)):
@@ -104,5 +106,5 @@ def sparse_determinant(context: Context, found: Factorised) -> Term | None:
         return None
     rows, cols = np.nonzero(stored)
     pattern = Pattern(rows[rows >= cols], cols[rows >= cols], size)
-    picks = (*[0] * (len(shape) - 2), pattern.cols, pattern.rows)
+    picks: tuple[int | Array, ...] = (*[0] * (len(shape) - 2), pattern.cols, pattern.rows)
     return SparseDeterminant(own.elements(found.matrix, picks), pattern, positions, context.size)

@@ -28,7 +28,7 @@ class Factorised(NamedTuple):
     checks: tuple[Variable, ...]  # that this diagonal is positive
 
 
-def _node(var: Variable | None, kind: type) -> Apply | None:
+def node_of(var: Variable | None, kind: type) -> Apply | None:
     """The node behind `var`, if it has this Op: batched, elementwise or plain."""
     node = None if var is None else through(var).owner
     if node is None:
@@ -41,18 +41,24 @@ def _node(var: Variable | None, kind: type) -> Apply | None:
 
 def without_padding(var: Variable) -> Variable:
     """Without the leading axes that broadcasting gave it."""
-    while (node := _node(var, DimShuffle)) and node.op.is_left_expand_dims:
+    while (node := node_of(var, DimShuffle)) and node.op.is_left_expand_dims:
         var = node.inputs[0]
     return through(var)
 
 
-def _factor(var: Variable) -> Variable | None:
-    node = _node(without_padding(var), Cholesky)
+def unshuffled(var: Variable) -> Variable:
+    while node := node_of(var, DimShuffle):
+        var = node.inputs[0]
+    return through(var)
+
+
+def lower_factor(var: Variable) -> Variable | None:
+    node = node_of(without_padding(var), Cholesky)
     return node.outputs[0] if node and getattr(node.op, "core_op", node.op).lower else None
 
 
 def _along_last(var: Variable | None, kind: type) -> Variable | None:
-    node = _node(var, kind)
+    node = node_of(var, kind)
     is_last = node and reduced_axes(node) == (node.inputs[0].ndim - 1,)
     return node.inputs[0] if node and is_last else None
 
@@ -63,21 +69,23 @@ def _is_number(var: Variable, number: float, values: Evaluator) -> bool:
 
 
 def _diagonal_of(var: Variable) -> Variable | None:
-    node = _node(var, ExtractDiag)
+    node = node_of(var, ExtractDiag)
     if node is None or node.op.offset:
         return None
     last = node.inputs[0].ndim - 1
-    return _factor(node.inputs[0]) if (node.op.axis1, node.op.axis2) == (last - 1, last) else None
+    return (
+        lower_factor(node.inputs[0]) if (node.op.axis1, node.op.axis2) == (last - 1, last) else None
+    )
 
 
 def _form(var: Variable, values: Evaluator) -> tuple[Variable, Variable] | None:
     squares = _along_last(var, Sum)
-    power = _node(squares, ps.Pow)
-    square = power if power and _is_number(power.inputs[1], 2, values) else _node(squares, ps.Sqr)
-    solve = square and _node(square.inputs[0], SolveTriangular)
+    power = node_of(squares, ps.Pow)
+    square = power if power and _is_number(power.inputs[1], 2, values) else node_of(squares, ps.Sqr)
+    solve = square and node_of(square.inputs[0], SolveTriangular)
     if not solve:
         return None
-    op, factor = getattr(solve.op, "core_op", solve.op), _factor(solve.inputs[0])
+    op, factor = getattr(solve.op, "core_op", solve.op), lower_factor(solve.inputs[0])
     is_plain = op.lower and op.b_ndim == 1 and not op.unit_diagonal
     return (factor, solve.inputs[1]) if is_plain and factor is not None else None
 
@@ -88,7 +96,7 @@ def factorisations(var: Variable, values: Evaluator) -> list[Factorised]:
     def inputs(own: Variable) -> list[Variable]:
         return value_inputs(own) if values.varies(own) else []
 
-    factors = (own for own in walk([var], inputs) if _node(own, Cholesky) is not None)
+    factors = (own for own in walk([var], inputs) if node_of(own, Cholesky) is not None)
     if not any(values.shape(factor)[-1] > SMALL_MATRIX for factor in factors):
         return []
     found: dict[Variable, Factorised] = {}
@@ -99,8 +107,8 @@ def factorisations(var: Variable, values: Evaluator) -> list[Factorised]:
     for own in walk([var], inputs):
         if through(own) is not own or not values.varies(own):
             continue
-        logs = _node(_along_last(own, Sum), ps.Log)
-        is_sign = _node(own, ps.GT) and _is_number(own.owner.inputs[1], 0, values)
+        logs = node_of(_along_last(own, Sum), ps.Log)
+        is_sign = node_of(own, ps.GT) and _is_number(own.owner.inputs[1], 0, values)
         if form := _form(own, values):
             found[form[0]] = known(form[0])._replace(forms=own, residuals=form[1])
         elif logs and (factor := _diagonal_of(logs.inputs[0])) is not None:
@@ -116,7 +124,7 @@ def factorisations(var: Variable, values: Evaluator) -> list[Factorised]:
 
 def shared_mean(residuals: Variable, values: Evaluator) -> tuple[Variable, Variable] | None:
     """The data and the mean, if the residuals are rows of data minus one vector."""
-    node, shape = _node(residuals, ps.Sub), values.shape(residuals)
+    node, shape = node_of(residuals, ps.Sub), values.shape(residuals)
     if node is None or values.varies(data := node.inputs[0]) or values.shape(data) != shape:
         return None
     mean = node.inputs[1]
@@ -129,7 +137,7 @@ def gram_factor(var: Variable, values: Evaluator) -> Variable | None:
         return None
     left, right = map(without_padding, var.owner.inputs)
     for factor, other in ((left, right), (right, left)):
-        node = _node(other, DimShuffle)
+        node = node_of(other, DimShuffle)
         if node and node.op.new_order == (1, 0) and through(node.inputs[0]) is factor:
             height, width = values.shape(left)
             behind = (v for v in ancestors([left]) if v.owner is None and values.varies(v))
@@ -143,7 +151,7 @@ def coloured(var: Variable, values: Evaluator) -> tuple[Variable, Variable] | No
     """K and z, if `var` is cholesky(K) @ z for one large K and one vector z that both vary."""
     if var.owner is None or not is_product(var.owner.op):
         return None
-    factor, vector = _factor(var.owner.inputs[0]), var.owner.inputs[1]
+    factor, vector = lower_factor(var.owner.inputs[0]), var.owner.inputs[1]
     if factor is None or not (values.varies(factor) and values.varies(vector)):
         return None
     size = values.shape(factor)[-1]

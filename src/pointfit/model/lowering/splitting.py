@@ -10,7 +10,12 @@ from pytensor.tensor.math import Sum
 
 from pointfit.model.evaluation.evaluator import Evaluator, through
 from pointfit.model.evaluation.operations import is_product, truncates
-from pointfit.model.lowering.matrices import SMALL_MATRIX, factorisations, possibly_nonzero
+from pointfit.model.lowering.matrices import (
+    SMALL_MATRIX,
+    factorisations,
+    possibly_nonzero,
+    unshuffled,
+)
 from pointfit.model.lowering.rules import RULES
 
 type Kept = frozenset[Variable]
@@ -54,7 +59,7 @@ def _pieces(var: Variable, values: Evaluator, kept: Kept) -> list[Variable]:
         others = [axis for axis in range(node.inputs[0].ndim) if axis not in op.axis]
         return [node.inputs[0].transpose(*others, *op.axis)]
     if isinstance(op, DimShuffle) and is_single:
-        source = _unshuffled(var)
+        source = unshuffled(var)
         if source.owner and is_product(source.owner.op):
             return _inner_product(source, values) or [var]
         return _pieces(node.inputs[0], values, kept)
@@ -81,17 +86,11 @@ def _pieces(var: Variable, values: Evaluator, kept: Kept) -> list[Variable]:
     return [piece for part in parts for piece in part]
 
 
-def _unshuffled(var: Variable) -> Variable:
-    while (var := through(var)).owner and isinstance(var.owner.op, DimShuffle):
-        var = var.owner.inputs[0]
-    return var
-
-
 def _inner_product(product: Variable, values: Evaluator) -> list[Variable]:
     """The terms of `a @ b`. If a matrix has mixed them, they are those of a @ Q @ b, or none."""
-    factors = [_unshuffled(var) for var in product.owner.inputs]
+    factors = [unshuffled(var) for var in product.owner.inputs]
     length = values.shape(product.owner.inputs[0])[-1]
-    if length > SMALL_MATRIX and (terms := _bilinear_terms(*factors, values)):
+    if length > SMALL_MATRIX and (terms := _bilinear_terms(factors[0], factors[1], values)):
         return terms
     for var in ancestors(factors):
         mixes = var.owner and is_product(var.owner.op) and values.varies(var)
@@ -113,8 +112,8 @@ def _bilinear_terms(first: Variable, second: Variable, values: Evaluator) -> lis
             continue
         left, right = mixed.owner.inputs
         # The product is (a @ Q) or (Q @ a), with a vector that has been given a second axis.
-        other, matrix = (left, right) if _unshuffled(left).ndim == 1 else (right, left.mT)
-        if (other := _unshuffled(other)).ndim == 1 and matrix.ndim == 2:
+        other, matrix = (left, right) if unshuffled(left).ndim == 1 else (right, left.mT)
+        if (other := unshuffled(other)).ndim == 1 and matrix.ndim == 2:
             mask = possibly_nonzero(matrix, values)
             rows, cols = pt.broadcast_to(mask, matrix.shape).nonzero()
             return [other[rows] * matrix[rows, cols] * vector[cols]]
