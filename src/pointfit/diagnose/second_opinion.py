@@ -108,11 +108,11 @@ def _comparisons(problem: Problem, term: Term, values: Evaluator, x: Array) -> I
     }:
         # A large matrix is checked on some of its rows, and PyMC's graph goes on from ours.
         for var, (matrix,) in matrices.items():
-            rows = np.linspace(0, len(matrix) - 1, _MATRIX_ROWS).astype(int)
-            reference, below = _reference(problem, var, True), np.tri(len(matrix), dtype=bool)[rows]
-            theirs = reference.run(values, rows)
-            ours = np.where(below.ravel(), matrix[rows].ravel(), np.nan)
-            yield ours, theirs, partial(reference.perturbed, values, rows)
+            some = np.linspace(0, len(matrix) - 1, _MATRIX_ROWS).astype(int)
+            reference, below = _reference(problem, var, True), np.tri(len(matrix), dtype=bool)[some]
+            theirs = reference.run(values, some)
+            ours = np.where(below.ravel(), matrix[some].ravel(), np.nan)
+            yield ours, theirs, partial(reference.perturbed, values, some)
         known = {var: matrix for var, (matrix,) in matrices.items()}
         inputs = problem.parameters.values(x) | dict(problem.binding.inputs) | known
         values = problem.binding.evaluator(inputs, [*problem.parameters.offsets, *known])

@@ -23,7 +23,11 @@ def linear_system_term(context: Context, var: Variable) -> Term | None:
         return None
     size = context.values.shape(node.inputs[0])[0]
     if type(op) is Solve:
-        return LinearSystem(*map(context.term, node.inputs)) if op.assume_a == "gen" else None
+        return (
+            LinearSystem(*map(context.term, node.inputs))
+            if getattr(op, "assume_a", "") == "gen"
+            else None
+        )
     if size > _LARGEST_LYAPUNOV:
         return None
     if getattr(node.tag, "pointfit_system", (None,))[:2] != (node, size):

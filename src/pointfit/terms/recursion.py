@@ -22,7 +22,7 @@ from pointfit.terms.composite import Total
 from pointfit.terms.linear_system import linear_system_term
 from pointfit.terms.route import Context
 
-_SOLVER_CALLS = 300  # of the right-hand side in a solution, roughly; each costs a call from Python
+_SOLVER_CALLS = 1000  # of the right-hand side in a solution, roughly; each costs a call from Python
 _CALL = 2e4  # in floating-point operations
 
 

@@ -11,7 +11,7 @@ inner loop, so the length of the code does not depend on how many parameters the
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
 from pointfit.algebra.calculus import tangents
@@ -51,6 +51,11 @@ class Loop:
 
     def __call__(self, memory: tuple[int, ...], first: int, end: int) -> None:
         self.run(first, end, *memory)
+
+    def bound(self, *arguments: int) -> Callable[[], None]:
+        """`run` with arguments that are converted once, which halves the cost of a call."""
+        unchecked = ctypes.cast(self.run, ctypes.PYFUNCTYPE(None))  # type: ignore[arg-type]
+        return partial(unchecked, *map(ctypes.c_int64, arguments))
 
 
 def _tangent(plane: int, number: int) -> Expr:

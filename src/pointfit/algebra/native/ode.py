@@ -28,6 +28,7 @@ _NEGLIGIBLE = 1e-7  # share of the initial state's size below which an error cou
 _FIRST_STEP = 1e-6  # share of the shortest time scale
 # Calls of the right-hand side. A search may try rates at which the solution spins without end.
 _SPARE_CALLS, _CALLS_PER_TIME = 20_000, 500
+_CHECKED = 16  # one call in so many is checked for that, and for a result that is not finite
 
 
 class _UndefinedError(Exception):
@@ -91,16 +92,30 @@ class _Solver:
         size, memory = self.size, self._memory(self.tangents)
         (state, lanes), (slope, slopes) = self._cells(self.scratch), self._record(first + 1)
         start = np.concatenate([own.ravel() for own in self._record(first)])
-        result = np.empty_like(start)
-        result_lanes = result[size:].reshape(lanes.shape)
+        given, result = np.empty_like(start), np.empty_like(start)
+        given_state, given_lanes = given[:size], given[size:].reshape(lanes.shape)
+        result_state, result_lanes = result[:size], result[size:].reshape(lanes.shape)
         calls, most = count(), _SPARE_CALLS + _CALLS_PER_TIME * (end - first)
+        clock, run = (
+            self.values[self.scratch + size :].data,
+            self.loop.bound(first, first + 1, *memory),
+        )
 
+        # The solver spends most of its time here, so every view is made beforehand.
         def derivative(y: Array, time: float) -> Array:
-            state[:], self.values[self.scratch + size] = y[:size], time
-            lanes[:] = y[size:].reshape(lanes.shape)
-            self.loop.run(first, first + 1, *memory)
-            result[:size], result_lanes[:] = slope, slopes
-            if not result.dot(result) < np.inf or next(calls) > most:
+            clock[0] = time  # type: ignore[call-overload]
+            if lanes.size:
+                given[...] = y
+                state[...], lanes[...] = given_state, given_lanes
+                run()
+                result_state[...], result_lanes[...] = slope, slopes
+            else:
+                state[...] = y
+                run()
+                result[...] = slope
+            if not (call := next(calls)) % _CHECKED and not (
+                call < most and result @ result < np.inf
+            ):
                 raise _UndefinedError
             return result
 
@@ -108,9 +123,14 @@ class _Solver:
             state[:], self.values[self.scratch + size] = y[:size], time
             return np.tile(self._bands(first), len(y) // size)
 
-        for number, y in enumerate(self._solve(derivative, jacobian, start, first, end), first + 1):
-            own, own_lanes = self._record(number)
-            own[:], own_lanes[:] = y[:size], y[size:].reshape(lanes.shape)
+        solution = self._solve(derivative, jacobian, start, first, end)
+        records = np.arange(first + 1, end + 1)[-self.mask - 1 :] & self.mask  # those that are kept
+        cells, kept = (
+            self.solution + records[:, None] * size + np.arange(size),
+            solution[-len(records) :],
+        )
+        self.values[cells] = kept[:, :size]
+        self.lanes[..., cells] = np.moveaxis(kept[:, size:].reshape(len(kept), *lanes.shape), 0, -2)
 
     def _solve(
         self,

@@ -106,6 +106,10 @@ class Schedule:
         self.inputs, self.result, self.rings = inputs, result, reachable(result)
         self._plans: dict[int, Plan] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """A plan holds addresses, which mean nothing in a copy."""
+        return vars(self) | {"_plans": {}}
+
     def plan(self, numbers: int) -> Plan:
         """For cells that hold so many numbers each."""
         width = sum(ring.width for ring in self.rings if ring.stages and ring.stages[-1].count > 1)

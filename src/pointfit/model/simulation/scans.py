@@ -158,11 +158,10 @@ def _run(node: Apply, given: Sequence[Value]) -> list[Value] | None:
 
 def value_with_compiled_scans(values: Evaluator, var: Variable) -> Value:
     """`values.value(var)`, many times faster if a long scan or an ODE lies behind it."""
-    if (scans := getattr(var.tag, "pointfit_scans", (None,)))[0] is not var:
+    if getattr(var.tag, "pointfit_scans", (None,))[0] is not var:
         behind = filter(is_recursion, walk([var], value_inputs))
-        scans = var, list(dict.fromkeys(own.owner for own in behind))
-        var.tag.pointfit_scans = scans
-    for node in scans[1]:
+        var.tag.pointfit_scans = var, list(dict.fromkeys(own.owner for own in behind))
+    for node in var.tag.pointfit_scans[1]:
         if not any(map(values.has_value, node.outputs)):
             given = [value_with_compiled_scans(values, own) for own in node.inputs]
             for output, value in zip(node.outputs, _run(node, given) or (), strict=False):
