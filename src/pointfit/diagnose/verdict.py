@@ -32,6 +32,7 @@ from pointfit.optimize.trace import log
 
 _MOST_RESTARTS = 12  # from a higher point that a check came across
 _MOST_ROUNDS = 8  # of holding more coordinates
+_CORRECTING_ITERATIONS = 10  # from a maximum that is a few standard errors away at most
 _PROFILE_REACH = 3  # times a coordinate's ordinary size, within which a regular profile falls
 
 
@@ -47,6 +48,8 @@ def certify(
     restricted: RestrictedObjective, z: Array, initial: Array, iterations: int = ITERATIONS
 ) -> Maximum | Failure:
     """Climb from `z` until a maximum is certified. `initial` is an ordinary point."""
+    if (plain := restricted.objective.units.uncorrected()) is not None:
+        return _corrected(restricted, certify(restricted.on(plain), z, initial, iterations))
     failure = Failure(restricted.origin, -np.inf)
     for _ in range(_MOST_RESTARTS):
         edge, ascent, active_set = local_ascent(restricted, z, iterations=iterations)
@@ -71,6 +74,23 @@ def certify(
         return replace(found, active_set=active_set)
     log.debug("no maximum: the density is zero here, or every check led on to a better point")
     return failure
+
+
+def _corrected(restricted: RestrictedObjective, found: Maximum | Failure) -> Maximum | Failure:
+    """A small correction moves a maximum, and leaves its kind as it is."""
+    if isinstance(found, Failure):
+        return found
+    held = found.restricted.on(restricted.objective)
+    ascent = trust_region_newton(held, found.ascent.z, iterations=_CORRECTING_ITERATIONS)
+    if (x := held.lift(ascent.z)) is None or ascent.quadratic is None:
+        return Failure(found.x, -np.inf)
+    if not (ascent.converged and ascent.quadratic.definite):
+        return Failure(x, ascent.value)
+    log.debug("the correction moves the maximum to %.10g", ascent.value)
+    geometry = found.geometry.moved(x - found.x)
+    return replace(
+        found, x=x, value=ascent.value, restricted=held, ascent=ascent, geometry=geometry
+    )
 
 
 def _smooth(restricted: RestrictedObjective, ascent: NewtonResult) -> Surface:

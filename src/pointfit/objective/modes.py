@@ -75,7 +75,7 @@ class ModeFinder:
                 return None
             u, at = self._chords(inner, u, at, factor)
             factor = self._factor(at)
-            step = (factor or _damped(at)).solve(at.gradient)
+            step = (factor or damped_factor(at)).solve(at.gradient)
             decrement = float(step @ at.gradient)
             exact = self.effects.is_quadratic and decrement < 1e-2
             if exact or decrement < _EXACT * len(u) or previous / 100 < decrement < _NEAR_ROUNDING:
@@ -102,7 +102,7 @@ def _is_no_lower(there: Inner, at: Inner) -> bool:
     return bool(there.value > at.value - 1e-11 * (1 + abs(at.value)))
 
 
-def _damped(at: Inner) -> Factor:
+def damped_factor(at: Inner) -> Factor:
     """A positive definite stand-in, for climbing where the density is not concave."""
     diagonal = at.pattern.diagonal
     scale = np.abs(at.negative_hessian[diagonal])

@@ -1,6 +1,6 @@
 """The shape of the set on which a supremum is reached, and the limits of quantities along it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,6 +24,11 @@ class Geometry:
     unforced: Array = field(default_factory=lambda: np.empty(0, int))  # may head either way
     cusps: Array = field(default_factory=lambda: np.empty(0, int))  # fall steeply on both sides
     singular: bool = False  # some ridge is flat only over a limited range
+
+    def moved(self, step: Array) -> "Geometry":
+        """The same shape around a point that is `step` away."""
+        curve = self.curve and (self.curve[0] + step, self.curve[1] + step)
+        return replace(self, curve=curve, witnesses=[x + step for x in self.witnesses])
 
     def beyond(self, x: Array) -> tuple[Array, Array]:
         """Two points that are one and two equal stretches towards the limit."""
