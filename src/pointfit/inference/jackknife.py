@@ -127,7 +127,7 @@ def changes(solution: Solution, cluster: object) -> Changes:
     batch = max(_FIRST_BATCH, _CHEAP_ROWS // units.rows * can_batch(solution))
     if len(units.copies) <= max(batch, _FEW):
         found, blind = np.zeros((len(units.copies), len(labels))), np.zeros((basis.shape[1], 0))
-        is_weak = np.zeros(len(found), bool)
+        is_weak = np.ones(len(found), bool)  # with no prediction to trust
     else:
         steps, is_weak, blind = _predicted(units, solution.x, basis)
         found = _along(solution, steps, basis) - estimate
