@@ -32,6 +32,7 @@ from pointfit.terms.base import Term
 from pointfit.terms.combination import Combination
 
 _MOST_CELLS = 200
+_MOST_VALUES = 250_000_000  # in the changed data of all the cells, which are held together: 2 GB
 _MOST_CONTRASTS = 2000
 _STEP = 1e-4  # of a covariate's spread, to each side, over which a slope is differenced
 
@@ -158,7 +159,15 @@ def marginal_means(
     with progress("Averaging", True), reading_data():
         covariates = Covariates(solution.problem)
         cells = _cells(covariates, by)
-        averages = _Averages(solution, covariates, next(iter(cells.values())), response)
+        first = next(iter(cells.values()))
+        if (
+            len(cells) * (size := sum(map(np.size, covariates.changed(first).values())))
+            > _MOST_VALUES
+        ):
+            raise ModelError(
+                f"With so many rows, `by` can give at most {_MOST_VALUES // size} values at a time."
+            )
+        averages = _Averages(solution, covariates, first, response)
         block, each = averages.averaging(), sparse.eye_array(len(cells), format="csr")
         terms = map(averages.term, cells.values())
         means = Combination(
@@ -171,7 +180,7 @@ def marginal_means(
             )
         else:
             found = _contrasts(using, means, list(cells), averages.suffixes, contrast, ci_prob)
-    return found.rename_axis(", ".join(next(iter(cells.values()))))
+    return found.rename_axis(", ".join(first))
 
 
 def _contrasts(

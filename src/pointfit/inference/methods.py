@@ -130,10 +130,17 @@ LEAVE_ONE_OUT = Method(
     ),
     "Compare by AIC.",
 )
+POSTERIOR_LEAVE_ONE_OUT = Method(
+    LEAVE_ONE_OUT.subject,
+    (needs.in_memory, needs.unweighted, needs.nothing_summed, needs.independent_rows),
+    LEAVE_ONE_OUT.instead,
+)
 EVIDENCE = Method(
     "The evidence",
     (needs.true_likelihood, needs.proper_priors, needs.whole_variables_fixed),
     "Change that, or use BIC from pf.compare.",
 )
 POSTERIOR_COMPARISON = Method("pf.compare_posterior", (needs.in_memory, needs.true_likelihood))
-POSTERIOR_SAMPLE = Method("NUTS", (needs.true_likelihood, needs.proper_posterior))
+POSTERIOR_SAMPLE = Method(
+    "The sampler", (needs.in_memory, needs.true_likelihood, needs.proper_posterior)
+)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import sparse
 
 from pointfit.numerics.types import Array, Derivatives, Matrix, dense
 from pointfit.terms.base import Term, add_up
@@ -42,8 +43,12 @@ class Combination(Term):
         if self._at is None or self._at[0] != x.tobytes():
             found = np.zeros((self.count, self.size))
             for matrix, term in self.parts:
-                for row, weights in zip(found, dense(matrix), strict=True):
-                    row += term.evaluate(x, 1, weights).gradient if weights.any() else 0
+                if isinstance(term, Combination) or term.count <= self.count:
+                    found += dense(matrix @ term.jacobian(x))
+                    continue
+                own = sparse.csr_array(matrix)
+                for i in np.flatnonzero(np.diff(own.indptr)):
+                    found[i] += term.evaluate(x, 1, own[[i]].toarray()[0]).gradient
             self._at = x.tobytes(), found
         return self._at[1]
 
