@@ -159,3 +159,7 @@ MISSED_MASS = 0.003  # probability of such points; the Monte Carlo error of a 2.
 DEEP_VALLEY = 15.0  # nats by which a marginal's mass must fall, for it to count as having run out
 EXACT_APPROXIMATION = 1e-3  # nats that log importance ratios span when they have no tail to fit
 JACKKNIFE_ERROR = 5e-3  # relative, in a standard error, from units that are not refitted exactly
+
+# Differential equations: the relative error of one step of the solver.
+ODE_STATE_ERROR = 1e-11  # in the state, so that the log-likelihood has no noise that matters
+ODE_SENSITIVITY_ERROR = 1e-8  # in its first and second derivatives

@@ -15,6 +15,7 @@ from itertools import count
 import numpy as np
 from scipy.integrate import ODEintWarning, ode, odeint
 
+import pointfit.tolerances as tol
 from pointfit.algebra.native.instructions import LANES
 from pointfit.algebra.native.loops import PLANES, compile_loop
 from pointfit.algebra.native.stages import Records, Ring, Stage
@@ -22,8 +23,6 @@ from pointfit.numerics.types import Array
 
 type Function = Callable[[Array, float], Array]  # of the vector and the time
 
-_RELATIVE_ERROR = 1e-11  # of a step of the solver, in the state
-_SENSITIVITY_ERROR = 1e-8  # and in its derivatives
 _NEGLIGIBLE = 1e-7  # share of the initial state's size below which an error counts as absolute
 _FIRST_STEP = 1e-6  # share of the shortest time scale
 # Calls of the right-hand side. A search may try rates at which the solution spins without end.
@@ -142,7 +141,7 @@ class _Solver:
     ) -> Array:
         """The vector at the end of each step; NaN if the solution does not get that far."""
         is_state = np.arange(len(start)) < self.size
-        relative = np.where(is_state, _RELATIVE_ERROR, _SENSITIVITY_ERROR)
+        relative = np.where(is_state, tol.ODE_STATE_ERROR, tol.ODE_SENSITIVITY_ERROR)
         floor = np.where(is_state, _NEGLIGIBLE, 1) * (np.abs(start[is_state]).max() or 1)
         times = self.stage.times[first : end + 1]
         # LSODA starts as if the system were not stiff, and its own first step may be unstable.
