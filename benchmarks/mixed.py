@@ -84,7 +84,9 @@ def ours(declare, table):
     with pm.Model() as model:
         declare(table)
     effects = [name for name in ("u", "v") if name in model.named_vars]
-    return timed(lambda: pf.fit(model, flat=True, integrate=effects, progressbar=False))
+    return timed(
+        lambda: pf.fit(model, flat=True, integrate=effects, quadrature=1, progressbar=False)
+    )
 
 
 def against_r(folder, rng):

@@ -168,16 +168,17 @@ def test_a_large_model_keeps_the_hessian_that_its_steps_confirm(rng, monkeypatch
 
 
 def test_effects_that_no_index_carries_are_sampled():
-    y = np.array([0, 0, 0, 0, 1, 0, 0, 3, 1, 0, 0, 0, 0, 0, 0, 2])
+    y = np.array([0, 0, 1, 1, 1, 1, 0, 0, 0, 0, 1, 1, 1, 0, 0, 0, 1, 0, 1, 1])
     with pm.Model():
-        rates = pt.exp(pm.Flat("a") + pm.Normal("u", 0, 3.5, shape=len(y)))
-        pm.Poisson("y", rates + 0.3 * rates[np.roll(np.arange(len(y)), 1)], observed=y)
+        u = pm.Normal("u", pm.Flat("a"), 1.5, shape=len(y))
+        rates = pt.exp(u) + pt.exp(u[np.roll(np.arange(len(y)), 1)])
+        pm.Poisson("y", rates, observed=2 * y)
         fit, plain = (pf.fit(integrate=["u"], quadrature=points) for points in (None, 1))
 
     def exact(a):
         # The effects form a ring, so the integral is the trace of a product of matrices.
-        rates = np.exp(a + 3.5 * GRID)
-        steps = [stats.poisson.pmf(own, rates + 0.3 * rates[:, None]) for own in y]
+        rates = np.exp(a + 1.5 * GRID)
+        steps = [stats.poisson.pmf(own, rates + rates[:, None]) for own in 2 * y]
         return np.log(np.trace(np.linalg.multi_dot(steps * np.exp(LOG_WEIGHTS))))
 
     best = optimize.minimize_scalar(lambda a: -exact(a), (-3, -1), tol=1e-4)

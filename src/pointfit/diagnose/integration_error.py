@@ -8,7 +8,6 @@ import numpy as np
 
 from pointfit.diagnose.integration_place import (
     HARMLESS_SHIFT,
-    PASSES_PER_SOLVE,
     Error,
     Place,
     error_of,
@@ -160,7 +159,7 @@ def _by_propagation(place: Place, is_final: bool) -> Error | None:
     points = size if is_used else model.points_needed(x, is_rough=False) or points
     if (
         shift_of(pairs) > HARMLESS_SHIFT / 2
-        and place.affordable(shift_of(pairs)) > PASSES_PER_SOLVE
+        and place.affordable(shift_of(pairs)) > place.solve_work
     ):
         return error._replace(better=Rule("pair terms", points))
     if is_used:

@@ -21,7 +21,7 @@ HARMLESS_GAP = 0.1  # nats by which it may change the log-likelihood
 MEASURING = 1e9  # floating-point operations (half a second) for a slope in every direction
 _REMOVING = 1e10  # and to remove a harmless shift by differences; it grows as the shift squared
 _MOST_REMOVING = 1e11
-PASSES_PER_SOLVE = 8  # over the rows, for EP from nearby sites
+_SWEEPS, _SWEEP_WORK = 8, 1500  # of EP from nearby sites; floating-point operations for a row
 _STEP = 0.1  # SE, for the slope of a term that has only a value
 
 
@@ -81,15 +81,21 @@ class Place:
         return laplace.joint.traits.work + 1e3 * len(laplace.coordinates)
 
     @property
+    def solve_work(self) -> float:
+        """Of EP from nearby sites."""
+        rows = self.integral.laplace.joint.units.count
+        return _SWEEPS * (self.pass_work + _SWEEP_WORK * rows)
+
+    @property
     def is_large(self) -> bool:
         """Whether a slope of EP in every direction costs more than a routine check may."""
-        return len(self.z) * PASSES_PER_SOLVE * self.pass_work > MEASURING
+        return len(self.z) * self.solve_work > MEASURING
 
     def affordable(self, shift: float) -> float:
-        """Passes over the rows for each value of a term that is differenced to remove `shift`."""
+        """The work for each value of a term that is differenced to remove `shift`."""
         values = len(self.z) * (len(self.z) + 16) + 2
         budget = min(_REMOVING * (shift / HARMLESS_SHIFT) ** 2, _MOST_REMOVING)
-        return budget / values / self.pass_work
+        return budget / values
 
 
 def shift_of(difference: Array) -> float:

@@ -16,8 +16,10 @@ from pointfit.objective.importance import antithetic_log_weights, second_order_t
 from pointfit.objective.rules import Rule
 
 _FEWEST_PAIRS, _MOST_PAIRS = 16, 2**15  # of antithetic draws
+_USUAL_PAIRS = 8192  # at least, for importance sampling that can afford them
+_ROW_WORK = 200  # floating-point operations for a row of one draw
 _EFFECTIVE = 20  # pairs that must carry the weight, for it to be averaged
-_PAIRS_TO_JUDGE = 64, 1024  # that by: at least, and if they are cheap
+_PAIRS_TO_JUDGE = 64, 8192  # that by: at least, and if they are cheap
 _LEFT_BY_EXPANSION = 0.5  # share of its own shift that the second-order term may leave
 
 
@@ -25,6 +27,13 @@ class _Sampled(NamedTuple):
     difference: Array  # from Laplace's value and slopes
     noise: float  # of the slopes
     gap_noise: float
+
+
+def _pair_work(place: Place) -> float:
+    """Draws that are evaluated together share Python's overhead."""
+    laplace = place.integral.laplace
+    rows = laplace.joint.units.count + len(laplace.coordinates)
+    return 2 * (_ROW_WORK * rows if laplace.joint.traits.batches else place.pass_work)
 
 
 def _with_slopes(place: Place, terms: Callable[[Array], Array]) -> tuple[Array, Array]:
@@ -55,7 +64,7 @@ def _by_expansion(place: Place, pairs: int) -> _Sampled:
 
 def _pairs_to_average(place: Place) -> int | None:
     """How many pairs give enough effective ones; None if the weights are too uneven."""
-    tried = int(np.clip(MEASURING / 2 / place.pass_work, *_PAIRS_TO_JUDGE))
+    tried = int(np.clip(MEASURING / _pair_work(place), *_PAIRS_TO_JUDGE))
     shares = special.softmax(antithetic_log_weights(place.integral.laplace, place.x, tried)).sum(1)
     needed = _EFFECTIVE * (shares @ shares) * tried
     return int(needed) if needed <= tried else None
@@ -71,7 +80,9 @@ def sampled_error(place: Place, is_final: bool) -> Error:
         return Error(float(np.hypot(_LEFT_BY_EXPANSION * shift_of(found.difference), found.noise)))
     needed = _pairs_to_average(place)
     is_even, pairs = needed is not None, needed or _FEWEST_PAIRS
-    most = MEASURING / 2 / (len(place.z) + 1) / place.pass_work
+    most = MEASURING / (len(place.z) + 1) / _pair_work(place)
+    if is_even:
+        pairs = max(pairs, int(min(most, _USUAL_PAIRS)))
     while True:
         found = (_by_weights if is_even else _by_expansion)(place, pairs)
         shift, noise = shift_of(found.difference), found.noise
@@ -84,8 +95,9 @@ def sampled_error(place: Place, is_final: bool) -> Error:
     if not np.isfinite(shift + noise):
         return Error(np.inf)
     tolerated = HARMLESS_SHIFT if is_even else max(HARMLESS_SHIFT, _LEFT_BY_EXPANSION * shift)
-    wanted = pairs * max((2 * noise / tolerated) ** 2, 1)
-    size = int(min(wanted, place.affordable(shift) / 2, _MOST_PAIRS))
+    # Rare large weights make the noise look smaller than it is.
+    wanted = max(pairs * max((2 * noise / tolerated) ** 2, 1), _USUAL_PAIRS * is_even)
+    size = int(min(wanted, place.affordable(shift) / _pair_work(place), _MOST_PAIRS))
     is_gain = noise * np.sqrt(pairs / max(size, 1)) < shift / 2 and size >= (
         needed or _FEWEST_PAIRS
     )

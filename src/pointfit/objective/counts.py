@@ -21,6 +21,7 @@ from pointfit.objective.joint import COSTLY, Joint, Part
 from pointfit.objective.joint_model import JointModel
 from pointfit.objective.loadings import inner_terms
 from pointfit.objective.node_sum import NodeSum
+from pointfit.objective.states import MOST_STATES
 from pointfit.objective.windows import Follower, Windows
 from pointfit.terms.base import add_up
 from pointfit.terms.breakpoints import Breakpoint, find_breakpoints
@@ -137,6 +138,19 @@ class CountMarginal(Objective, Units):
             units = own.units.of_unit[part.unit_index]
             by_unit += np.bincount(units, part.term.rows(point), self.count)
         return {own.joint.parts[0].name: by_unit} | self.priors.contributions(x)
+
+    def states(self, x: Array) -> tuple[Array, Array, Array]:
+        """Values by state and element, probabilities by state and group, each element's group."""
+        own, point = self._unweighted, self._padded(x)
+        self._follower.evaluate(own, point, 0)
+        found, (group, slot) = self._follower.windows, (own.groups.of_effect, own.groups.slot)
+        # A stride is good for the sum, but would leave out values that are as likely as the rest.
+        every = Windows.covering(found.start, found.end, found.movable, found.used, MOST_STATES)
+        sums = own.evaluate(point, every.place, every.size, 0)
+        assert sums is not None
+        steps = np.indices(every.lengths).reshape(len(every.lengths), -1).T[:, slot]
+        values = every.start[group, slot] + every.stride[group, slot] * steps
+        return values.astype(int), np.nan_to_num(sums.chances), group
 
     def likelihood(self, keep: Collection[str] = ()) -> "CountMarginal":
         other = copy.copy(self)

@@ -182,6 +182,12 @@ class DiscreteMarginal(Objective, Units):
         total = special.logsumexp(table, axis=0)
         return total, np.exp(table - total)
 
+    def states(self, x: Array) -> tuple[Array, Array, Array]:
+        """Values by state and element, probabilities by state and block, each element's block."""
+        values, size = np.array([np.concatenate(state) for state in self._states]), self._sizes[0]
+        block = np.arange(values.shape[1]) % (size if self._is_split else 1)
+        return values, self._by_block(x)[1], block
+
     def _state_scores(
         self, x: Array, chances: Array, basis: Array | None
     ) -> Iterator[tuple[list[Part], Array, Array]]:

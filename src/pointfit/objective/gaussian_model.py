@@ -12,7 +12,9 @@ from pointfit.numerics.types import Array
 from pointfit.objective.effects import RowEffects
 from pointfit.objective.joint import Joint
 from pointfit.objective.laplace import LaplaceMarginal, Peak
+from pointfit.objective.linked_effects import LinkedEffects
 from pointfit.objective.sites import Sites, Tilted, by_index
+from pointfit.terms.composite import row_core
 
 # A mismatch is a bound on about the square of the gradient's error, in standard errors.
 CONVERGED = 1e-15  # for a gradient that is differenced
@@ -194,14 +196,19 @@ def _index_moments(
     sites: Sites, marginal: LaplaceMarginal, peak: Peak, predictors: list[Array]
 ) -> tuple[Array, Array]:
     effects = marginal.effects
-    plain = effects.rows if type(effects) is RowEffects else ()
-    rows = next((own for own in plain if own.term is sites.gaussian), None)
-    if rows is None or not isinstance(effects, RowEffects):
+    plain = effects.rows if isinstance(effects, LinkedEffects) else effects
+    core = row_core(sites.gaussian)
+    rows = None
+    if isinstance(plain, RowEffects) and core:
+        rows = next((own for own in plain.rows if own.term.columns is core.columns), None)
+    if rows is None or not isinstance(plain, RowEffects):
         covariance = marginal.covariance(peak.x, np.zeros((len(peak.x), 0)))
         return sites.index_at(predictors)[0], covariance.variances(sites.index.jacobian(peak.x))
     mean, *slopes = sites.index_at(predictors, list(rows.loadings))
     slope, inverse = dict(zip(rows.loadings, slopes, strict=True)), 2 * peak.factor.inverse
-    inverse[effects.pattern.diagonal] /= 2
+    if isinstance(effects, LinkedEffects):
+        inverse = 2 * effects.covariances(peak.x, peak.factor)
+    inverse[plain.pattern.diagonal] /= 2
     pairs = zip(rows.pairs, rows.maps, strict=True)
     parts = (slope[a] * slope[b] * spread.to_rows(inverse) for (a, b), spread in pairs)
     return mean, sum(parts, np.zeros(len(mean)))

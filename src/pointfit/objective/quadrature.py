@@ -32,6 +32,7 @@ _PROBE = 1e-4  # SE: the step along which Louis's Hessian is compared with the g
 _HESSIAN_MISS = 1e-3  # relative; it changes a standard error by half as much
 _SAMPLE_GROUPS, _SAMPLE_GROUPS_PER_PARAMETER, _SAMPLE_ROWS = 200, 5, 2000  # at least
 _SAMPLE_POINTS = 7  # at most
+_LARGER_SAMPLE = 12  # one group in so many, for a sample that can stand in between full passes
 _ROW_WORK = 300  # floating-point operations for one row at one node
 
 
@@ -195,7 +196,10 @@ class Quadrature(Refinement):
         )
         if sums.weight != 1 or 3 * wanted > sums.count:
             return []
-        return [Quadrature(self.base, min(self.points, _SAMPLE_POINTS), sums.sample(wanted))]
+        found = [Quadrature(self.base, min(self.points, _SAMPLE_POINTS), sums.sample(wanted))]
+        if (larger := sums.count // _LARGER_SAMPLE) > 2 * wanted:
+            found.append(Quadrature(self.base, self.points, sums.sample(larger)))
+        return found
 
     def accuracy(self, x: Array) -> tuple[str, list[Finding]]:
         return f"adaptive quadrature with {self.points} points", []
