@@ -84,14 +84,12 @@ class LaplaceMarginal(Objective, Units, Latent):
             if np.array_equal(x, known.x):
                 self._recent = known, *(other for other in self._recent if other is not known)
                 return known
-        guesses = [(last.x, last.factor) for last in self._recent[:1]] + [(self.start, None)]
-        for guess, factor in guesses:
-            with threads_for(factor.dense_work if factor else 0):
-                found = self._modes.solve(x, guess[self.coordinates], factor)
-            if found is not None:
-                self._recent = found, *self._recent[:1]
-                return found
-        return None
+        last = self._recent[0] if self._recent else None
+        with threads_for(last.factor.dense_work if last else 0):
+            found = self._modes.solve(x, last, self.start[self.coordinates])
+        if found is not None:
+            self._recent = found, *self._recent[:1]
+        return found
 
     def _laplace(self, peak: Peak) -> float:
         return peak.value - peak.factor.logdet / 2 + len(self.coordinates) / 2 * np.log(2 * np.pi)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import pointfit.tolerances as tol
 from pointfit.numerics.cholesky import Factor
 from pointfit.numerics.types import Array
 from pointfit.objective.effects import Effects, Inner
@@ -66,10 +67,26 @@ class ModeFinder:
             u, at, previous = u + step, there, decrement
         return u, at
 
-    def solve(self, x: Array, u: Array, factor: Factor | None) -> Peak | None:
-        """From `u`, with any `factor` from near by. None if there is no regular mode."""
+    def solve(self, x: Array, last: Peak | None, start: Array) -> Peak | None:
+        """From the `last` mode or from the effects `start`. None if there is no regular mode."""
         inner = self.effects.given(x)
-        at, previous, idle = inner(u), np.inf, 0
+        if last is None:
+            return self._climb(x, inner, start, inner(start), None)
+        u = last.x[self.coordinates]
+        warm = inner(u)
+        guesses: list[tuple[Array, Inner | None, Factor | None]]
+        guesses = [(u, warm, last.factor), (start, None, None)]
+        # After a leap in a scale, the last mode may lie far up an exponential wall.
+        if not warm.value > last.value - len(u):
+            guesses[1] = start, (cold := inner(start)), None
+            guesses = guesses if warm.value > cold.value else guesses[::-1]
+        climbs = (self._climb(x, inner, u, at or inner(u), factor) for u, at, factor in guesses)
+        return next(filter(None, climbs), None)
+
+    def _climb(
+        self, x: Array, inner: Callable[[Array], Inner], u: Array, at: Inner, factor: Factor | None
+    ) -> Peak | None:
+        previous, idle = np.inf, 0
         for _ in range(_MOST_STEPS):
             if not np.isfinite(at.value + at.gradient.sum() + at.negative_hessian.sum()):
                 return None
@@ -91,6 +108,10 @@ class ModeFinder:
                 step = step / (2 if attempt < 3 else 8)
             else:
                 return None
+            is_far = not attempt and decrement > len(u) and np.isinf(self.limit).all()
+            if is_far and there.value - at.value > tol.EXPONENTIAL_TAIL * decrement / 2:
+                while (farther := inner(u + 2 * step)).value > there.value:
+                    step, there = 2 * step, farther
             idle += attempt > 0 and there.value < at.value + 1e-3 * decrement
             if idle > _MOST_IDLE_STEPS:
                 return None

@@ -94,7 +94,7 @@ def with_scales_held(restricted: RestrictedObjective, z: Array) -> Array:
 def rescale(restricted: RestrictedObjective, z: Array, spans: Sequence[Array]) -> Array:
     """Bring scale-like parameters to the size of the data, the most rewarding first."""
     moves, value = moves_for(restricted, spans, is_log_scale=True), restricted(z, 0).value
-    for _ in range(min(len(moves) + 1, _MOST_RESCALINGS)):
+    for _ in range(min(len(moves) + (len(moves) > 1), _MOST_RESCALINGS)):
         reached = [_along(restricted, z, value, move) for move in moves]
         best, top = max(reached, key=lambda found: found[1], default=(z, value))
         if not top > value + 2 * tol.WORTH_RESCALING:
