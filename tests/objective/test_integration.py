@@ -290,7 +290,7 @@ def test_what_cannot_be_integrated_is_refused(rng):
             pf.fit(integrate=["u"])
     with pm.Model():
         pm.Normal("y", pm.Flat("u", shape=3)[[0, 1]], pm.HalfFlat("s"), observed=[1, 2])
-        with pytest.raises(pf.ModelError, match="integrated likelihood"):
+        with pytest.raises(pf.ModelError, match="aliased"):
             pf.fit(integrate=["u"])
     with pm.Model():
         walk = pm.GaussianRandomWalk("u", 0, pm.HalfFlat("s"), init_dist=pm.Normal.dist(), shape=20)

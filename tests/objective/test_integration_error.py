@@ -168,21 +168,20 @@ def test_a_large_model_keeps_the_hessian_that_its_steps_confirm(rng, monkeypatch
 
 
 def test_effects_that_no_index_carries_are_sampled():
-    y = np.array([0, 0, 1, 1, 1, 1, 0, 0, 0, 0, 1, 1, 1, 0, 0, 0, 1, 0, 1, 1])
+    y = np.array([0, 0, 5, 9, 4, 1, 0, 0, 1, 0, 3, 7, 6, 1, 0, 0])
     with pm.Model():
-        u = pm.Normal("u", pm.Flat("a"), 1.5, shape=len(y))
-        rates = pt.exp(u) + pt.exp(u[np.roll(np.arange(len(y)), 1)])
-        pm.Poisson("y", rates, observed=2 * y)
+        rates = pt.exp(pm.Normal("u", 0, pm.HalfFlat("s"), shape=len(y)))
+        pm.Poisson("y", rates + rates[np.roll(np.arange(len(y)), 1)], observed=y)
         fit, plain = (pf.fit(integrate=["u"], quadrature=points) for points in (None, 1))
 
-    def exact(a):
+    def exact(s):
         # The effects form a ring, so the integral is the trace of a product of matrices.
-        rates = np.exp(a + 1.5 * GRID)
-        steps = [stats.poisson.pmf(own, rates + rates[:, None]) for own in 2 * y]
+        rates = np.exp(s * GRID)
+        steps = [stats.poisson.pmf(own, rates + rates[:, None]) for own in y]
         return np.log(np.trace(np.linalg.multi_dot(steps * np.exp(LOG_WEIGHTS))))
 
-    best = optimize.minimize_scalar(lambda a: -exact(a), (-3, -1), tol=1e-4)
-    errors = [abs(own.estimate["a"] - best.x) / fit.se["a"] for own in (fit, plain)]
+    best = optimize.minimize_scalar(lambda s: -exact(s), (0.8, 1.5), tol=1e-4)
+    errors = [abs(own.estimate["s"] - best.x) / fit.se["s"] for own in (fit, plain)]
     assert errors[0] < 0.1 < errors[1] and "importance sampling" in str(fit)
 
 

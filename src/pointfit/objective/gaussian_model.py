@@ -96,9 +96,7 @@ class GaussianModel:
         """The fixed point from the last sites, or else from those of Laplace's method."""
         if self._solved is not None:
             (size, reached, last), self._solved = self._solved, None
-            is_here = np.array_equal(
-                *(np.delete(own, self.base.coordinates) for own in (x, last.peak.x))
-            )
+            is_here = not np.delete(x - last.peak.x, self.base.coordinates).any()
             if is_here and size == points and reached <= tolerance:
                 self._solved = size, reached, last
                 return last

@@ -1,9 +1,10 @@
 """Importance sampling of the effects, from the normal distribution of Laplace's method."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from pointfit.numerics.types import Array
 from pointfit.objective.laplace import LaplaceMarginal
@@ -11,6 +12,10 @@ from pointfit.objective.laplace import LaplaceMarginal
 _BATCH_ENTRIES = 2**18  # draws times rows, for a density that takes several points at once
 _SHORT = 0.2  # share of a draw's length at which terms above the quartic hardly count
 _EXACT = 1e-6, 1e-11  # a log weight that is only rounding: in nats, and as a share of the density
+
+
+# Rows of noise, with the log of the standard normal density over their own.
+type _Noise = Callable[[np.random.Generator, tuple[int, int]], tuple[Array, Array]]
 
 
 class WeightedDraws(NamedTuple):
@@ -38,18 +43,33 @@ def weighted_draws(marginal: LaplaceMarginal, x: Array, noise: Array) -> Weighte
     return WeightedDraws(effects, np.where(np.isnan(log_weights), -np.inf, log_weights))
 
 
-def antithetic_log_weights(
-    marginal: LaplaceMarginal, x: Array, pairs: int, scale: float = 1.0
-) -> Array:
-    """A row for each pair of opposite draws. The seed is fixed, so they are smooth in `x`."""
+def _in_pairs(marginal: LaplaceMarginal, x: Array, pairs: int, noise_of: _Noise) -> Array:
+    """Log weights, with a row for each pair of opposite draws. A fixed seed keeps them smooth."""
     rng, size, found = np.random.default_rng(0), len(marginal.coordinates), []
     length = max(_BATCH_ENTRIES // size, 1)
     for first in range(0, pairs, length):
-        noise = scale * rng.standard_normal((min(length, pairs - first), size)).T
-        if (draws := weighted_draws(marginal, x, np.hstack([noise, -noise]))) is None:
+        noise, log_ratio = noise_of(rng, (min(length, pairs - first), size))
+        if (draws := weighted_draws(marginal, x, np.vstack([noise, -noise]).T)) is None:
             return np.full((pairs, 2), np.nan)
-        found.append(draws.log_weights.reshape(2, -1).T)
+        found.append((draws.log_weights.reshape(2, -1) + log_ratio).T)
     return np.vstack(found)
+
+
+def _normal(scale: float) -> _Noise:
+    return lambda rng, shape: (scale * rng.standard_normal(shape), np.zeros(shape[0]))
+
+
+def _heavy_tailed(rng: np.random.Generator, shape: tuple[int, int]) -> tuple[Array, Array]:
+    """Student's t, with thinner tails for more effects, so that the weights stay even."""
+    df = 1 + np.sqrt(2 * shape[1])
+    noise = rng.standard_t(df, shape)
+    log_ratios = stats.t.logpdf(0, df) - (df + 1) / 2 * np.log1p(noise**2 / df)
+    return noise, -np.sum((noise**2 + np.log(2 * np.pi)) / 2 + log_ratios, axis=1)
+
+
+def antithetic_log_weights(marginal: LaplaceMarginal, x: Array, pairs: int) -> Array:
+    """The posterior of an effect often has a longer tail than the normal at its mode."""
+    return _in_pairs(marginal, x, pairs, _heavy_tailed)
 
 
 def log_mean_weight(marginal: LaplaceMarginal, x: Array, pairs: int) -> float:
@@ -63,7 +83,7 @@ def second_order_terms(marginal: LaplaceMarginal, x: Array, pairs: int) -> Array
     That is E[T4] + E[T3^2] / 2, where T3 and T4 are the cubic and quartic parts of the log weight.
     Short draws show them as its odd and even parts. This serves where the weights are too uneven.
     """
-    ahead, behind = antithetic_log_weights(marginal, x, pairs, _SHORT).T
+    ahead, behind = _in_pairs(marginal, x, pairs, _normal(_SHORT)).T
     return (ahead + behind) / 2 / _SHORT**4 + ((ahead - behind) / 2 / _SHORT**3) ** 2 / 2
 
 
@@ -78,4 +98,4 @@ def is_exact(marginal: LaplaceMarginal, x: Array) -> bool:
     if (peak := marginal.peak(x)) is None:
         return False
     rounding = _EXACT[0] + _EXACT[1] * abs(peak.value)
-    return bool(np.abs(antithetic_log_weights(marginal, x, 1)).max() < rounding)
+    return bool(np.abs(_in_pairs(marginal, x, 1, _normal(1.0))).max() < rounding)

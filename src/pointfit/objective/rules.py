@@ -67,7 +67,8 @@ class Integral:
 
     @cached_property
     def gaussian(self) -> GaussianModel:
-        return GaussianModel(self.laplace, self._with_priors and self._with_priors.gaussian)
+        like = None if self._with_priors is None else self._with_priors.gaussian
+        return GaussianModel(self.laplace, like)
 
     @cached_property
     def likelihood(self) -> "Integral":
