@@ -67,8 +67,10 @@ class Plan:
                 self._advance(own.ring, highest + 1)
         for own, lowest, _ in spans:
             kept = self.written[own.ring] - lowest
-            if own.ring is ring:
-                steps = np.arange(first, end if own.addressing != "shifted" else first + 1)
+            if own.ring is ring and own.addressing == "shifted":
+                kept = start + first - lowest + 1
+            elif own.ring is ring:
+                steps = np.arange(first, end)
                 kept = int((start + steps - own.at(steps)).max()) + 1
             self._kept[own.ring] = max(kept, self._kept[own.ring])
         self._kept[ring] = max(self._kept[ring], (start + end) * self.keeps_all)
@@ -104,6 +106,15 @@ class Schedule:
 
     def __init__(self, inputs: Ring, result: Ring) -> None:
         self.inputs, self.result, self.rings = inputs, result, reachable(result)
+        # A ring holds a whole block only if a long stage of another ring reads it.
+        read = {
+            own.ring
+            for ring in self.rings
+            for stage in ring.stages
+            for own in stage.records
+            if own.ring is not ring and own.addressing != "fixed" and stage.count > 1
+        }
+        self._width = sum(ring.width for ring in read) + result.width * (result.stages[0].count > 1)
         self._plans: dict[int, Plan] = {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -112,8 +123,8 @@ class Schedule:
 
     def plan(self, numbers: int) -> Plan:
         """For cells that hold so many numbers each."""
-        width = sum(ring.width for ring in self.rings if ring.stages and ring.stages[-1].count > 1)
-        steps = int(np.clip(_BLOCK_NUMBERS // (numbers * width + 1), *_BLOCK_STEPS))
+        fewest, most = _BLOCK_STEPS
+        steps = min(max(_BLOCK_NUMBERS // (numbers * self._width + 1), fewest), most)
         block = 1 << steps.bit_length() - 1
         if block not in self._plans:
             self._plans[block] = Plan(self.result, block)

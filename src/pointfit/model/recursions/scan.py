@@ -160,7 +160,7 @@ class ScanLoop(Loop):
 
     def outputs(self, records: Array) -> dict[Variable, Array]:
         whole = np.full((self.depth + self.length, self.series, self.ring.width), np.nan)
-        whole.flat[: records.size] = records
+        whole.reshape(-1)[: records.size] = records.ravel()
         found = [
             np.full((depth + self.length, *shape), np.nan)
             for depth, shape in zip(self.depths, self.shapes, strict=True)
