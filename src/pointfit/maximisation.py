@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+import pointfit.tolerances as tol
 from pointfit.conclusion import conclude
 from pointfit.diagnose.findings import explain
 from pointfit.diagnose.hierarchy import reject_unintegrated_effects
 from pointfit.diagnose.integration_error import first_rule, measure, second_rule
-from pointfit.diagnose.integration_place import HARMLESS_GAP, HARMLESS_SHIFT, Error, Place
+from pointfit.diagnose.integration_place import Error, Place
 from pointfit.diagnose.verdict import certify
 from pointfit.errors import Finding, FitError, listing
 from pointfit.numerics.newton import NewtonResult
@@ -31,12 +32,10 @@ from pointfit.optimize.search import Outcome, Search
 from pointfit.optimize.surrogate import certify_by_surrogate
 from pointfit.result import Fit
 
-_REFUSED_SHIFT = 1.0  # SE of error that may remain in the estimates, with a finding
 _MOST_RULES = 5  # that one fit tries
 _CHORD_STEPS = 5  # with the last rule's Hessian
 _CHORD_CONVERGED = 1e-7  # decrement that the last of them is expected to leave
 _CHORD_MISS = 0.1  # relative error of that Hessian, up to which they converge quickly
-_CARRIED_HESSIAN = 0.02  # and up to which a large model keeps it, so that errors are within 1%
 
 type Searcher = Callable[[Problem], tuple[RestrictedObjective, Outcome]]
 
@@ -97,7 +96,7 @@ def _refined(
     place = certified = _place(problem, found)
     error, miss = measure(place, is_final=False), 0.0
     for _ in range(_MOST_RULES):
-        if error.shift <= HARMLESS_SHIFT or error.better is None:
+        if error.shift <= tol.HARMLESS_SHIFT or error.better is None:
             break
         problem = problem.with_rule(error.better, place.x)
         if found.maxima[0].is_regular and (chord := _chord_steps(problem, place)):
@@ -106,14 +105,14 @@ def _refined(
             found, miss = _climb_again(problem, restricted, found, place, search, error), 0.0
             place = certified = _place(problem, found)
         error = Error(*error.left) if error.left else measure(place, is_final=False)
-    if error.shift > _REFUSED_SHIFT:
+    if error.shift > tol.REFUSED_SHIFT:
         raise _refusal(problem, place, error)
-    if abs(error.gap) > HARMLESS_GAP:
+    if abs(error.gap) > tol.HARMLESS_GAP:
         problem = problem.with_rule(place.rule._replace(offset=float(error.gap)), place.x)
     if Rule.of(problem.request) != certified.rule or place is not certified:
         is_plain = len(found.maxima) == 1 and found.maxima[0].is_regular
         is_costly = place.is_large and place.rule.method != "quadrature"
-        if is_plain and is_costly and miss < _CARRIED_HESSIAN:
+        if is_plain and is_costly and miss < tol.HESSIAN_OF_A_COARSER_RULE:
             found = replace(found, maxima=[_with_carried_hessian(problem, place)])
         else:
             found = _climb_again(problem, restricted, found, place, search, error)
@@ -163,7 +162,7 @@ def _climb_again(
     for x in (place.x, *(maximum.x for maximum in last.maxima[1:])):
         found.add(certify(restricted, x[restricted.free], last.initial))
     best = found.best
-    if best is None or found.stuck() or (error.shift > _REFUSED_SHIFT and best.is_degenerate):
+    if best is None or found.stuck() or (error.shift > tol.REFUSED_SHIFT and best.is_degenerate):
         for maximum in search(problem)[1].maxima:
             found.add(maximum)
     if not found.maxima:
@@ -187,7 +186,7 @@ def _refusal(problem: Problem, place: Place, error: Error) -> FitError:
 
 
 def _with_doubt(fit: Fit, problem: Problem, error: Error) -> Fit:
-    if error.shift <= HARMLESS_SHIFT:
+    if error.shift <= tol.HARMLESS_SHIFT:
         return fit
     cause = f"The error of the integral may move the estimates {_moves(error)}."
     remedy = "Leave `quadrature` out, and the integral is made as accurate as the estimates need."

@@ -163,3 +163,12 @@ JACKKNIFE_ERROR = 5e-3  # relative, in a standard error, from units that are not
 # Differential equations: the relative error of one step of the solver.
 ODE_STATE_ERROR = 1e-11  # in the state, so that the log-likelihood has no noise that matters
 ODE_SENSITIVITY_ERROR = 1e-8  # in its first and second derivatives
+
+# --- Integrals over effects -----------------------------------------------------------------------
+
+HARMLESS_SHIFT = 0.1  # SE by which an integral's error may move the estimates
+REFUSED_SHIFT = 1.0  # SE up to which an error that cannot be removed is only a finding
+HARMLESS_GAP = 0.1  # nats by which it may change the log-likelihood without being added back
+RULES_AGREE = 0.02  # SE and nats within which a quadrature rule is as good as a finer one
+HESSIAN_OF_A_COARSER_RULE = 0.02  # relative error up to which a large model keeps it; 1% in an SE
+NEGLIGIBLE_STATE = 1e-14  # posterior probability of a value that a sum may leave out

@@ -6,8 +6,8 @@ where each row has one index, and otherwise a sample of the effects.
 
 import numpy as np
 
+import pointfit.tolerances as tol
 from pointfit.diagnose.integration_place import (
-    HARMLESS_SHIFT,
     Error,
     Place,
     error_of,
@@ -22,7 +22,6 @@ from pointfit.objective.propagation import Propagation
 from pointfit.objective.quadrature import MOST_NODES, node_count
 from pointfit.objective.rules import Integral, Rule
 
-_AGREEMENT = 0.02  # SE and nats within which a rule is as good as a finer one
 _POINTS = (4, 6, 9, 13, 19, 29, 43, 65, 100, 150, 225)  # each half as many again as the last
 _FIRST_POINTS = 9
 _NEARBY = 1.0  # SE within which the pair terms need not be measured again
@@ -91,7 +90,9 @@ def measure(place: Place, is_final: bool) -> Error:
 
 
 def _agree(first: Array, second: Array) -> bool:
-    return shift_of(first - second) < _AGREEMENT and abs(first[0] - second[0]) < _AGREEMENT
+    return (
+        shift_of(first - second) < tol.RULES_AGREE and abs(first[0] - second[0]) < tol.RULES_AGREE
+    )
 
 
 def _by_quadrature(place: Place, finer: list[int], is_final: bool) -> Error:
@@ -108,7 +109,7 @@ def _by_quadrature(place: Place, finer: list[int], is_final: bool) -> Error:
             ]
             enough = rules[max(len(rules) - 2, 1)].size
             return error_of(whole, Rule("quadrature", max([enough, *wider])))
-        if is_final and not shift_of(whole) < 10 * HARMLESS_SHIFT:
+        if is_final and not shift_of(whole) < 10 * tol.HARMLESS_SHIFT:
             break
     return error_of(readings[-1] - readings[0], rules[-1])
 
@@ -120,7 +121,7 @@ def _pairs(place: Place, rough: Propagation, first: Array) -> Array:
         # The next term pulls much as the first did, and about in proportion to its size.
         found[0] = pair_terms(rough, place.x)
         found[1:] = first[1:] * min(_PAIR_PULL * abs(found[0]) / max(abs(first[0]), 1e-300), 1)
-        if not shift_of(found) > HARMLESS_SHIFT:
+        if not shift_of(found) > tol.HARMLESS_SHIFT:
             return np.nan_to_num(found)
         directions, found[1:] = first[None, 1:] / shift_of(first), 0
     exact = Propagation(rough.base, rough.points, rough.model, CONVERGED)
@@ -145,7 +146,7 @@ def _by_propagation(place: Place, is_final: bool) -> Error | None:
     own = place.own if method == "propagation" else place.reading(propagation)
     if not np.isfinite(own).all():
         return None
-    if is_final and shift_of(own - place.own) > HARMLESS_SHIFT:
+    if is_final and shift_of(own - place.own) > tol.HARMLESS_SHIFT:
         return error_of(own - place.own, None)
     laplace = place.reading(integral.laplace) if is_used else place.own
     first = own - laplace
@@ -154,11 +155,11 @@ def _by_propagation(place: Place, is_final: bool) -> Error | None:
         # The terms of the expansion shrink about geometrically.
         return Error(shift_of(pairs) ** 2 / max(shift_of(first + pairs), shift_of(pairs), 1e-300))
     error = error_of(pairs + own - place.own, None)
-    if is_final or error.shift <= HARMLESS_SHIFT:
+    if is_final or error.shift <= tol.HARMLESS_SHIFT:
         return error
     points = size if is_used else model.points_needed(x, is_rough=False) or points
     if (
-        shift_of(pairs) > HARMLESS_SHIFT / 2
+        shift_of(pairs) > tol.HARMLESS_SHIFT / 2
         and place.affordable(shift_of(pairs)) > place.solve_work
     ):
         return error._replace(better=Rule("pair terms", points))

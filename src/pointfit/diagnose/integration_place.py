@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+import pointfit.tolerances as tol
 from pointfit.numerics.quadratic import QuadraticModel
 from pointfit.numerics.types import Array
 from pointfit.objective.base import Objective
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.objective.rules import Integral, Rule
 
-HARMLESS_SHIFT = 0.1  # SE by which an integral's error may move the estimates
-HARMLESS_GAP = 0.1  # nats by which it may change the log-likelihood
 MEASURING = 1e9  # floating-point operations (half a second) for a slope in every direction
 _REMOVING = 1e10  # and to remove a harmless shift by differences; it grows as the shift squared
 _MOST_REMOVING = 1e11
@@ -94,7 +93,7 @@ class Place:
     def affordable(self, shift: float) -> float:
         """The work for each value of a term that is differenced to remove `shift`."""
         values = len(self.z) * (len(self.z) + 16) + 2
-        budget = min(_REMOVING * (shift / HARMLESS_SHIFT) ** 2, _MOST_REMOVING)
+        budget = min(_REMOVING * (shift / tol.HARMLESS_SHIFT) ** 2, _MOST_REMOVING)
         return budget / values
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from pointfit.diagnose.integration_place import HARMLESS_SHIFT, MEASURING, Error, Place, shift_of
+import pointfit.tolerances as tol
+from pointfit.diagnose.integration_place import MEASURING, Error, Place, shift_of
 from pointfit.numerics.types import Array
 from pointfit.objective.importance import antithetic_log_weights, second_order_terms
 from pointfit.objective.rules import Rule
@@ -86,15 +87,17 @@ def sampled_error(place: Place, is_final: bool) -> Error:
     while True:
         found = (_by_weights if is_even else _by_expansion)(place, pairs)
         shift, noise = shift_of(found.difference), found.noise
-        is_clear = shift + 2 * noise < HARMLESS_SHIFT or shift > HARMLESS_SHIFT + 3 * noise
+        is_clear = shift + 2 * noise < tol.HARMLESS_SHIFT or shift > tol.HARMLESS_SHIFT + 3 * noise
         # Draws that would settle a doubt are worth more than those for a routine check.
-        enough = most * np.clip((shift + noise) / HARMLESS_SHIFT, 1, 1 if is_final else 10) ** 2
+        enough = most * np.clip((shift + noise) / tol.HARMLESS_SHIFT, 1, 1 if is_final else 10) ** 2
         if is_clear or not 4 * pairs <= min(enough, _MOST_PAIRS):
             break
         pairs *= 4
     if not np.isfinite(shift + noise):
         return Error(np.inf)
-    tolerated = HARMLESS_SHIFT if is_even else max(HARMLESS_SHIFT, _LEFT_BY_EXPANSION * shift)
+    tolerated = (
+        tol.HARMLESS_SHIFT if is_even else max(tol.HARMLESS_SHIFT, _LEFT_BY_EXPANSION * shift)
+    )
     # Rare large weights make the noise look smaller than it is.
     wanted = max(pairs * max((2 * noise / tolerated) ** 2, 1), _USUAL_PAIRS * is_even)
     size = int(min(wanted, place.affordable(shift) / _pair_work(place), _MOST_PAIRS))

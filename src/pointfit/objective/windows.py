@@ -11,12 +11,12 @@ from functools import cached_property
 
 import numpy as np
 
+import pointfit.tolerances as tol
 from pointfit.numerics.types import Array
 from pointfit.objective.node_blocks import Block
 from pointfit.objective.node_sum import Nodes, NodeSum, Sums
 from pointfit.objective.states import MOST_STATES
 
-NEGLIGIBLE = 1e-14  # posterior probability of a value
 _MARGIN = 2  # negligible values at each end; two, since the support may skip every other one
 _SLACK = 0.1  # share of a window that is added, so that small steps need no new one
 _GROWTH = 3  # lengths by which an end that is not negligible moves out
@@ -76,7 +76,7 @@ class Windows:
 
     def occupied(self, chances: Array) -> tuple[Array, Array]:
         """The lowest and highest values that count; the ends, if no value is possible."""
-        counts = [own > NEGLIGIBLE for own in self._marginals(chances)]
+        counts = [own > tol.NEGLIGIBLE_STATE for own in self._marginals(chances)]
         below = np.column_stack([own.argmax(0) for own in counts])
         above = np.column_stack([own[::-1].argmax(0) for own in counts])
         return self.start + self.stride * below, self.end - self.stride * above
