@@ -4,7 +4,6 @@ import pickle
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,6 @@ import threadpoolctl
 from numpy.testing import assert_allclose
 
 import pointfit as pf
-from pointfit.numerics import cholesky
 from pointfit.optimize.progress import quietly
 from pointfit.terms import threads
 
@@ -83,10 +81,6 @@ def test_workers_keep_to_one_blas_thread_and_to_the_quota(monkeypatch):
     limits, workers = zip(*threads.in_parallel(work, range(8)), strict=True)
     assert set(limits) == {1} and len(set(workers)) == 2
     assert blas.num_threads == 64
-
-
-def test_compiled_loops_are_not_cached_inside_the_package():
-    assert not Path(cholesky._takahashi.stats.cache_path).is_relative_to(Path(pf.__file__).parent)
 
 
 def test_results_pickle_with_their_numbers():

@@ -14,6 +14,7 @@ from pointfit.numerics.types import Array, Derivatives, Matrix
 from pointfit.terms.base import Term
 from pointfit.terms.coloured import Coloured
 from pointfit.terms.composite import Composite
+from pointfit.terms.design import Design
 from pointfit.terms.lowered import Given, rowwise_term
 from pointfit.terms.matrices import Covariances
 from pointfit.terms.quadratic_forms import QuadraticForms, Residuals, along
@@ -89,6 +90,34 @@ class GaussianTerm(Term):
         return self.forms.check_derivatives(x)
 
 
+class Elliptical(Composite):
+    """Any other function of the forms, such as a multivariate t. The forms come first."""
+
+    def take(self, rows: Array | slice) -> Composite:
+        """Leaves out the vectors that these rows do not read."""
+        outer, (forms, *others) = self.outer.take(rows), self.inner
+        assert isinstance(outer, RowTerm) and isinstance(forms, QuadraticForms)
+        is_kept = np.ones(outer.size, bool)
+        vectors = is_kept[self.size :][: len(forms.residuals.owner)]
+        vectors[:] = False
+        is_kept[list(outer.scalars.values())] = True
+        for design, matrix in zip(outer.designs, outer.matrices(), strict=True):
+            is_kept[design.index[abs(matrix).sum(0) > 0]] = True
+        places = np.cumsum(is_kept) - 1
+        scalars = {predictor: int(places[at]) for predictor, at in outer.scalars.items()}
+        designs = [
+            Design(own.predictor, places[own.index[used]], matrix[:, used])
+            for own, matrix in zip(outer.designs, outer.matrices(), strict=True)
+            if (used := is_kept[own.index]).any()
+        ]
+        if len(designs) < len(outer.designs):
+            return Composite(outer, self.inner)
+        some = QuadraticForms(forms.matrices, forms.residuals.take(np.flatnonzero(vectors)))
+        size = int(is_kept.sum())
+        outer = RowTerm(outer.formula, outer.columns, scalars, designs, outer.count, size)
+        return Elliptical(outer, [some, *others])
+
+
 def gaussian_term(context: Context, var: Variable) -> Term | None:
     given = []
     for found in factorisations(var, context.values):
@@ -96,7 +125,9 @@ def gaussian_term(context: Context, var: Variable) -> Term | None:
         pairs = (found.forms, 0), (found.half_logdet, own.count - _stack(context, found.matrix))
         given.append(Given(own, {v: at for v, at in pairs if v is not None}, found.checks))
     term = rowwise_term(context, var, given=given) if given else None
-    return (_as_gaussian(term) or term) if isinstance(term, Composite) else term
+    if not isinstance(term, Composite) or not isinstance(term.inner[0], QuadraticForms):
+        return term
+    return _as_gaussian(term) or Elliptical(term.outer, term.inner)
 
 
 def covariances_in(term: Term) -> list[Covariances]:
