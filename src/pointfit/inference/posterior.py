@@ -1,6 +1,6 @@
 """Sets a fit's normal approximation beside the full posterior."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from pointfit.inference import methods
 from pointfit.inference.covariance import Covariance
 from pointfit.inference.draws import SAMPLE_DIMS, importance_sample, posterior_problem
 from pointfit.inference.quantities import resolve
-from pointfit.inference.sampling import sample_posterior
+from pointfit.inference.sampler.adaptation import pareto_k as tail_shape
+from pointfit.inference.sampler.tree import posterior_groups
 from pointfit.inference.uncertainty import critical_value
 from pointfit.numerics.types import Array
 from pointfit.optimize.progress import quietly
@@ -62,11 +63,12 @@ class PosteriorComparison:
 def compare_posterior(
     fit: Fit, idata: Any = None, *, ci_prob: float = 0.95, **sample_kwargs: Any
 ) -> PosteriorComparison:
-    """Check the fit against NUTS, which is run from the fit unless `idata` has a posterior.
+    """Check the fit against the posterior, from `sample_posterior` unless `idata` has one.
 
     The approximation holds for a value if the estimate is within 0.25 posterior standard
     deviations of the posterior mean and the spreads agree within 15%. It fails only if it misses
-    by more than Monte Carlo error. Other keywords go to `pymc.sample`.
+    by more than Monte Carlo error. Other keywords go to `sample_posterior`. The modes of a mixture
+    that only relabel its components count as one.
     """
     solution = methods.POSTERIOR_COMPARISON.check(fit)
     critical_value(ci_prob)
@@ -75,7 +77,8 @@ def compare_posterior(
     sampled_here = idata is None
     with quietly():
         if sampled_here:
-            idata = sample_posterior(fit, **{"random_seed": 0} | sample_kwargs)
+            drawn = posterior_groups(fit, keeps_labels=True, **sample_kwargs)
+            idata = xr.DataTree.from_dict(drawn.groups)
         _require_match(solution, idata)
         table = _table(fit, solution, idata["posterior"], ci_prob)
         pareto_k = _pareto_k(solution)
@@ -83,6 +86,7 @@ def compare_posterior(
     divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
     holds = bool((table["verdict"] == "holds").all() and not divergences)
     lines = [*_verdict(table), *_remarks(fit, pareto_k, divergences, sampled_here)]
+    lines += _on_the_sampler(fit, stats.attrs if sampled_here else {})
     return PosteriorComparison(table, pareto_k, holds, "\n".join(lines), idata)
 
 
@@ -171,13 +175,7 @@ def _pareto_k(solution: Solution) -> float:
     target = posterior_problem(solution)
     count = int(np.clip(_IMPORTANCE_WORK / target.objective.traits.work, *_IMPORTANCE_DRAWS))
     _, log_p, log_q = importance_sample(solution, target, count, np.random.default_rng(0))
-    ratios = (log_p - log_q)[np.isfinite(log_p)]
-    if len(ratios) < count / 2:
-        return np.inf
-    # Ratios that hardly vary have no tail to fit: the approximation is exact.
-    return (
-        0.0 if np.ptp(ratios) < tol.EXACT_APPROXIMATION else float(array_stats.psislw(-ratios)[1])
-    )
+    return np.inf if np.isfinite(log_p).mean() < 0.5 else tail_shape(log_p - log_q)
 
 
 def _verdict(table: pd.DataFrame) -> Iterator[str]:
@@ -221,5 +219,14 @@ def _remarks(fit: Fit, pareto_k: float, divergences: int, sampled_here: bool) ->
         yield "The fit has the Jeffreys penalty, which the sampler lacks."
     if not sampled_here and (request.fixed or request.weights is not None):
         yield "The fit has `fixed` values or weights, which `idata` may lack."
-    if len(fit.modes) > 1:
+
+
+def _on_the_sampler(fit: Fit, attrs: Mapping[str, Any]) -> Iterator[str]:
+    """`attrs` are empty for a user's own trace."""
+    method = attrs.get("method", "NUTS")
+    if attrs:
+        yield f"The posterior was drawn by {method}."
+    if attrs.get("relabellings"):
+        yield "Modes that only relabel the components count as one."
+    if len(fit.modes) > 1 and method.startswith("NUTS"):
         yield f"The fit found {len(fit.modes)} modes, and the sampler may have seen only one."

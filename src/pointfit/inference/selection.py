@@ -8,6 +8,7 @@ With l the log-likelihood, k its degrees of freedom, and A and B the sandwich's 
 """
 
 from collections.abc import Mapping
+from typing import Literal, NamedTuple, overload
 
 import arviz as az
 import numpy as np
@@ -29,29 +30,38 @@ from pointfit.inference.draws import (
     posterior_problem,
 )
 from pointfit.inference.nesting import require_comparable
+from pointfit.inference.sampler.routes import log_normaliser
+from pointfit.inference.sampler.target import Target
+from pointfit.inference.sampler.tree import posterior_groups
 from pointfit.maximisation import refit
 from pointfit.numerics.types import Array
+from pointfit.objective.problem import Problem
 from pointfit.optimize.progress import progress
 from pointfit.result import Fit, Mode
 
 _LOO_DRAWS = 4000  # as many as a usual run of NUTS gives
+_FEWEST_DRAWS = 500  # that leave a tail of importance ratios to judge
 _TIE_BREAK = 1e-6  # nats of noise in each log importance ratio; far below the Monte Carlo error
 
 
 def compare(
-    fits: Mapping[str, Fit], *, loo: bool = False, random_seed: Seed = None
+    fits: Mapping[str, Fit], *, loo: bool | Literal["posterior"] = False, random_seed: Seed = None
 ) -> pd.DataFrame:
     """Information criteria for fits to the same data, best AIC first.
 
     The columns are `objective`, `loglik`, `df`, `aic`, `aicc`, `bic`, `tic` (Takeuchi's, which
     allows for a wrong model or a prior; NaN without independent rows), `delta_aic` and the Akaike
     `weight`. With `loo`, ArviZ's leave-one-out estimate, corrected for the normal approximation,
-    adds `elpd_loo`, `se_loo` and the largest `pareto_k`.
+    adds `elpd_loo`, `se_loo` and the largest `pareto_k`. With `loo="posterior"` it uses the draws
+    of `sample_posterior` instead, which serve where the posterior is far from normal.
     """
     if not (
         isinstance(fits, Mapping) and fits and all(isinstance(fit, Fit) for fit in fits.values())
     ):
         raise ModelError('pf.compare needs fits by name, as in {"small": fit1, "large": fit2}.')
+    if isinstance(loo, str) and loo != "posterior":
+        raise ModelError(f'`loo` must be True, False or "posterior", not {loo!r}.')
+    leave_one_out = _posterior_loo if loo == "posterior" else _loo
     require_comparable(list(fits.values()))
     rows = {}
     with progress("Comparing", True):
@@ -60,7 +70,7 @@ def compare(
             aicc = fit.aic + 2 * fit.df * (fit.df + 1) / spare if spare > 0 else np.nan
             row = {key: getattr(fit, key) for key in ("objective", "loglik", "df", "aic")}
             row |= {"aicc": aicc, "bic": fit.bic, "tic": _tic(fit)}
-            rows[name] = row | (_loo(fit, generator(random_seed)) if loo else {})
+            rows[name] = row | (leave_one_out(fit, generator(random_seed)) if loo else {})
         table = pd.DataFrame.from_dict(rows, "index").sort_values("aic", kind="stable")
         table.insert(7, "delta_aic", table["aic"] - table["aic"].min())
         table.insert(8, "weight", special.softmax(-table["delta_aic"].to_numpy() / 2))
@@ -87,12 +97,9 @@ def _loo(fit: Fit, rng: np.random.Generator) -> dict[str, float]:
     )
     possible = np.isfinite(log_p)
     points, log_p, log_q = points[possible], log_p[possible], log_q[possible]
-    rows = np.hstack(
-        [a.values.reshape(len(points), -1) for a in pointwise_loglik(problem, points).values()]
-    )
     groups = {
         "posterior": approximate_posterior(solution, points, problem.visible),
-        "log_likelihood": xr.Dataset({"rows": (("chain", "draw", "row"), rows[None])}),
+        "log_likelihood": _by_row(problem, points[None]),
     }
     # ArviZ cannot smooth ratios that are all equal, as they are when the approximation is exact.
     log_p = log_p + _TIE_BREAK * rng.standard_normal(len(log_p))
@@ -102,10 +109,63 @@ def _loo(fit: Fit, rng: np.random.Generator) -> dict[str, float]:
     return {"elpd_loo": loo.elpd, "se_loo": loo.se, "pareto_k": float(loo.pareto_k.max())}
 
 
-def log_evidence(fit: Fit) -> float:
-    """The log marginal likelihood by Laplace's method, summed over the modes that were found."""
+def _posterior_loo(fit: Fit, rng: np.random.Generator) -> dict[str, float]:
+    methods.POSTERIOR_LEAVE_ONE_OUT.check(fit)
+    groups, problem, points = posterior_groups(fit, random_seed=rng, keep_dropped=False)
+    if problems := groups["sample_stats"].attrs["problems"]:
+        raise ModelError(f"The posterior could not be sampled well: {problems}. Compare by AIC.")
+    tree = xr.DataTree.from_dict(groups | {"log_likelihood": _by_row(problem, points)})
+    loo = az.loo(tree, pointwise=True)
+    return {"elpd_loo": loo.elpd, "se_loo": loo.se, "pareto_k": float(loo.pareto_k.max())}
+
+
+def _by_row(problem: Problem, points: Array) -> xr.Dataset:
+    """The log-likelihoods of all observed variables, for points by chain and draw."""
+    arrays = pointwise_loglik(problem, np.concatenate(points)).values()
+    rows = np.concatenate([a.values.reshape(*points.shape[:2], -1) for a in arrays], axis=2)
+    return xr.Dataset({"rows": (("chain", "draw", "row"), rows)})
+
+
+class Evidence(NamedTuple):
+    """The log marginal likelihood by importance sampling.
+
+    Attributes
+    ----------
+    value : float
+    mcse : float
+        Its Monte Carlo standard error.
+    pareto_k : float
+        Of the importance ratios; under 0.7 is good.
+    """
+
+    value: float
+    mcse: float
+    pareto_k: float
+
+
+@overload
+def log_evidence(fit: Fit, method: Literal["laplace"] = ...) -> float: ...
+@overload
+def log_evidence(
+    fit: Fit, method: Literal["importance"], *, draws: int = ..., random_seed: Seed = ...
+) -> Evidence: ...
+def log_evidence(
+    fit: Fit, method: str = "laplace", *, draws: int = 4000, random_seed: Seed = None
+) -> float | Evidence:
+    """The log marginal likelihood by Laplace's method, summed over the modes that were found.
+
+    `method="importance"` removes Laplace's error by so many `draws` from the proposals of
+    `sample_posterior`, and returns an `Evidence`, which has the Monte Carlo error too.
+    """
+    if method not in ("laplace", "importance"):
+        raise ModelError(f'`method` must be "laplace" or "importance", not {method!r}.')
     with progress("Evidence", True):
         solution = methods.EVIDENCE.check(fit)
+        if method == "importance":
+            if not (isinstance(draws, int | np.integer) and draws >= _FEWEST_DRAWS):
+                raise ModelError(f"`draws` must be a whole number from {_FEWEST_DRAWS} up.")
+            methods.POSTERIOR_SAMPLE.check(fit)
+            return Evidence(*log_normaliser(Target(fit, solution), draws, generator(random_seed)))
         posterior = solution.problem.with_request(jacobian=True)
         peaks: list[Solution] = []
         for mode in fit.modes:

@@ -1,0 +1,59 @@
+"""`sample_posterior`: draws from the exact posterior, as an ArviZ DataTree."""
+
+import warnings
+from typing import Any
+
+import xarray as xr
+
+from pointfit.fit import Seed
+from pointfit.inference.draws import pointwise_loglik, with_sample_coords
+from pointfit.inference.sampler.tree import posterior_groups
+from pointfit.optimize.progress import quietly
+from pointfit.report.export import data_groups
+from pointfit.report.netcdf import without_slashes
+from pointfit.result import Fit
+
+
+def sample_posterior(
+    fit: Fit,
+    draws: int = 1000,
+    chains: int = 4,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+    *,
+    method: str = "auto",
+    log_likelihood: bool = False,
+    **sample_kwargs: Any,
+) -> xr.DataTree:
+    """Draws from the model's exact posterior, with all its priors, for ArviZ and PyMC.
+
+    Metropolis proposals are made from the fit's modes and curvature. Their draws are returned
+    only if they pass the diagnostics, and otherwise NUTS is run. The attributes of `sample_stats`
+    hold the `method` and those diagnostics. Discrete unknowns that were summed out are drawn too,
+    and the group `probabilities` has the posterior probability of each of their values.
+
+    Parameters
+    ----------
+    method : {"auto", "nuts"}
+        Any other keyword goes to `pymc.sample`, and also forces NUTS.
+    log_likelihood : bool
+        Add the pointwise log-likelihood, for `arviz.loo`.
+
+    Raises
+    ------
+    ModelError
+        If the posterior is improper.
+    """
+    groups, problem, points = posterior_groups(
+        fit, draws, chains, random_seed, progressbar, method, **sample_kwargs
+    )
+    if log_likelihood:
+        with quietly():
+            by_chain = [pointwise_loglik(problem, chain) for chain in points]
+        groups["log_likelihood"] = with_sample_coords(xr.concat(by_chain, "chain"))
+    if problems := groups["sample_stats"].attrs["problems"]:
+        warnings.warn(f"The draws from NUTS may be wrong: {problems}.", stacklevel=2)
+    groups |= data_groups(problem)
+    tree = xr.DataTree.from_dict({name: without_slashes(own) for name, own in groups.items()})
+    tree.attrs["method"] = groups["posterior"].attrs["method"]
+    return tree
