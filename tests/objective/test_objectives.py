@@ -42,7 +42,9 @@ KINDS = {
     "weighted": (lambda: 0, {"weights": np.arange(40) % 3}),
     "Jeffreys": (lambda: 0, {"jeffreys": True}),
     "Laplace": (effects, {"integrate": ("u",)}),
-    "quadrature": (effects, {"integrate": ("u",), "quadrature": 5}),
+    # Louis's Hessian is as accurate as its rule, so a rule that is coarse has it differenced.
+    "coarse quadrature": (effects, {"integrate": ("u",), "quadrature": 3}),
+    "quadrature": (effects, {"integrate": ("u",), "quadrature": 15}),
     "normalised": (penalised, {"integrate": ("u",), "potentials": {"penalty": "prior"}}),
     "summed": (labels, {"integrate": ("z",)}),
     "summed and integrated": (both, {"integrate": ("u", "z")}),
@@ -121,7 +123,7 @@ def test_check_of_derivatives_is_kept(posed, monkeypatch):
 
 def test_wrapper_passes_on_all_but_the_shortcuts():
     members = {name for part in (Objective, Units) for name in vars(part) if name[0] != "_"}
-    shortcuts = {"subsamples", "head_start", "remember"}
+    shortcuts = {"subsamples", "head_start", "remember", "uncorrected"}
     derived = {"value", "reduce", "weight_totals"}  # from the wrapper's own members
     assert members - set(vars(Wrapper)) == shortcuts | derived | {"evaluate"}
     assert Objective.__abstractmethods__ == {n for n in vars(Objective) if n[0] != "_"} - {"value"}

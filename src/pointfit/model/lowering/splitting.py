@@ -90,12 +90,10 @@ def _inner_product(product: Variable, values: Evaluator) -> list[Variable]:
     """The terms of `a @ b`. If a matrix has mixed them, they are those of a @ Q @ b, or none."""
     factors = [unshuffled(var) for var in product.owner.inputs]
     length = values.shape(product.owner.inputs[0])[-1]
-    if length > SMALL_MATRIX and (terms := _bilinear_terms(factors[0], factors[1], values)):
-        return terms
     for var in ancestors(factors):
         mixes = var.owner and is_product(var.owner.op) and values.varies(var)
         if mixes and values.shape(var.owner.inputs[0])[-1] >= length:
-            return []
+            return _bilinear_terms(factors[0], factors[1], values) if length > SMALL_MATRIX else []
     if product.dtype == "bool":
         return []
     first, second = (
