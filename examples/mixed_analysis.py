@@ -50,7 +50,7 @@ print(check.verdict)
 
 (output := Path(__file__).parent / "output").mkdir(exist_ok=True)
 pf.plot_profile(profile).savefig(output / "mixed_profiles.png")
-pf.plot_forest({"Wald": fit, "profile": profile, "NUTS": check}).savefig(output / "mixed.png")
+pf.plot_forest({"Wald": fit, "profile": profile, "MCMC": check}).savefig(output / "mixed.png")
 pf.save(fit, output / "mixed.nc")
 
 full = sm.MixedLM(logs["invest"], X, codes).fit(reml=False)

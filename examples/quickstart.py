@@ -1,4 +1,4 @@
-"""Are strikes shorter in a boom? MLE, MAP and NUTS for one Weibull regression.
+"""Are strikes shorter in a boom? MLE, MAP and posterior for one Weibull regression.
 
 Data: 62 strikes in US manufacturing (Kennan, 1985), public domain, as shipped with statsmodels.
 """

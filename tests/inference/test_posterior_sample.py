@@ -86,6 +86,14 @@ def test_a_banana():
     )
 
 
+def test_a_ring_has_no_isolated_mode_and_is_proper():
+    with pm.Model():
+        pm.Normal("y", pt.sum(pm.Normal("a", shape=2) ** 2), 1, observed=3.0)
+        found = sampled(INDEPENDENCE)
+    assert_follows((found["a"] ** 2).sum("a_dim_0"), stats.truncnorm(-2.5, np.inf, 2.5).ppf)
+    assert_follows(np.arctan2(*found["a"].values.T).T, stats.uniform(-np.pi, 2 * np.pi).ppf)
+
+
 def test_separated_data_under_a_cauchy_prior():
     x = np.array([-2.0, -1, -0.5, 0.5, 1, 2])
     with pm.Model():

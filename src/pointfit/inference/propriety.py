@@ -52,10 +52,11 @@ def _is_cut_short(solution: Solution, variable: Declared) -> bool:
 
 
 def posterior_mode(solution: Solution) -> Solution | None:
-    """A finite, isolated maximum in the bulk of the posterior, or None if it has none.
+    """A finite maximum in the bulk of the posterior, or None if it has none.
 
     A regular fit serves as it is. Otherwise the posterior is maximised, since its priors and
-    Jacobian may well give it an interior mode where the fit had none.
+    Jacobian may well give it an interior mode where the fit had none. Under proper priors
+    it may lie on a ridge, which cannot then be endless.
     """
     if solution.maximum.is_regular and not solution.problem.request.jeffreys:
         return solution
@@ -63,7 +64,10 @@ def posterior_mode(solution: Solution) -> Solution | None:
         problem = posterior_problem(solution)
         restricted = restrict_problem(problem, solution.maximum.x)
         top = certify(restricted, solution.initial[restricted.free], solution.initial)
-        if isinstance(top, Maximum) and not (top.geometry.limits or top.geometry.ridges):
+        is_proper = not (problem.improper or problem.graph.potential_sources)
+        geometry = top.geometry if isinstance(top, Maximum) else None
+        is_open = geometry is None or geometry.limits or (geometry.ridges and not is_proper)
+        if isinstance(top, Maximum) and not is_open:
             _modes[solution] = Solution.observed(problem, restricted, top, solution.initial)
         else:
             _modes[solution] = None

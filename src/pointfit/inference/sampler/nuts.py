@@ -123,7 +123,9 @@ def _by_nutpie(
         make_initial_point_fn=lambda seed: next(points),
     )
     seed = int(rng.integers(2**31))
-    return nutpie.sample(model, seed=seed, progress_bar=progressbar, save_warmup=False, **options)
+    return nutpie.sample(
+        model, seed=seed, progress_bar=bool(progressbar), save_warmup=False, **options
+    )
 
 
 def _by_pymc(
