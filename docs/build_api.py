@@ -11,7 +11,7 @@ SECTIONS = {
     "Errors and intervals": "summary covariance Covariance profile Profile bootstrap Bootstrap "
     "derive predict",
     "Tests and comparisons": "lr_test wald_test score_test information_test TestResult compare "
-    "log_evidence compare_posterior PosteriorComparison",
+    "log_evidence Evidence sample_posterior compare_posterior PosteriorComparison",
     "Reporting and checking": "anova marginal_means marginal_effects table "
     "residuals simulate influence",
     "Export and files": "to_arviz save load",

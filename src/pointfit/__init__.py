@@ -16,11 +16,12 @@ from pointfit.inference.posterior import PosteriorComparison, compare_posterior
 from pointfit.inference.prediction import predict
 from pointfit.inference.profile import Profile, profile
 from pointfit.inference.residuals import influence, residuals, simulate
-from pointfit.inference.selection import compare, log_evidence
+from pointfit.inference.selection import Evidence, compare, log_evidence
 from pointfit.inference.specification import information_test
 from pointfit.report.comparisons import plot_forest, plot_path
 from pointfit.report.export import to_arviz
 from pointfit.report.plots import plot_approximation, plot_bootstrap, plot_contour, plot_profile
+from pointfit.report.posterior_sample import sample_posterior
 from pointfit.report.regression_table import table
 from pointfit.report.residual_plots import plot_residuals
 from pointfit.report.storage import load, save
@@ -32,6 +33,7 @@ __version__ = version("pointfit")
 __all__ = [
     "Bootstrap",
     "Covariance",
+    "Evidence",
     "Finding",
     "Fit",
     "FitError",
@@ -66,6 +68,7 @@ __all__ = [
     "predict",
     "profile",
     "residuals",
+    "sample_posterior",
     "save",
     "score_test",
     "simulate",
