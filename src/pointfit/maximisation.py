@@ -95,6 +95,10 @@ def _refined(
     """`found` lags behind `place` for as long as chord steps serve between the rules."""
     place = certified = _place(problem, found)
     error, miss = measure(place, is_final=False), 0.0
+    by_quadrature = error.better is not None and error.better.method == "quadrature"
+    if found.maxima[0].is_degenerate and by_quadrature and abs(error.gap) > tol.HARMLESS_GAP:
+        # No slope at a limit says how the error changes on the way back from it.
+        error = error._replace(shift=np.inf)
     for _ in range(_MOST_RULES):
         if error.shift <= tol.HARMLESS_SHIFT or error.better is None:
             break

@@ -15,11 +15,12 @@ from pointfit.diagnose.integration_place import (
 )
 from pointfit.diagnose.sampled_error import sampled_error
 from pointfit.numerics.types import Array
+from pointfit.objective.far_modes import needed_reach
 from pointfit.objective.gaussian_model import CONVERGED, ROUGH, SAFE_POINTS
 from pointfit.objective.importance import is_exact
 from pointfit.objective.pair_terms import pair_terms
 from pointfit.objective.propagation import Propagation
-from pointfit.objective.quadrature import MOST_NODES, node_count
+from pointfit.objective.quadrature import MOST_NODES, Quadrature, gauss_hermite, node_count
 from pointfit.objective.rules import Integral, Rule
 
 _POINTS = (4, 6, 9, 13, 19, 29, 43, 65, 100, 150, 225)  # each half as many again as the last
@@ -73,8 +74,16 @@ def measure(place: Place, is_final: bool) -> Error:
         return Error()
     if method == "laplace":
         integral.confirm_split(place.x)
-    if method in ("laplace", "quadrature") and (finer := finer_points(integral, size)):
-        return _by_quadrature(place, finer, is_final)
+    if method in ("laplace", "quadrature"):
+        finer = finer_points(integral, size)
+        if finer or size > 1:
+            reach = _needed_reach(place)
+            wide = [n for n in (size, *finer) if gauss_hermite(n)[0].max() >= reach]
+            if not wide:
+                return Error(np.inf, 0.0, Rule("quadrature", finer[-1]) if finer else None)
+            finer = [n for n in wide if n > size]
+        if finer:
+            return _by_quadrature(place, finer, is_final)
     if method == "quadrature" and size >= _POINTS[0]:
         # No finer rule is within reach, so the step from a coarser one must bound the error.
         coarser = place.reading(integral.objective(Rule(method, 3 * size // 4), place.x))
@@ -87,6 +96,12 @@ def measure(place: Place, is_final: bool) -> Error:
     ):
         return found
     return Error() if is_exact(integral.laplace, place.x) else sampled_error(place, is_final)
+
+
+def _needed_reach(place: Place) -> float:
+    if (sums := place.integral.sums) is None:
+        return 0.0
+    return needed_reach(Quadrature(place.integral.laplace, 1, sums, place.x), place.x)
 
 
 def _agree(first: Array, second: Array) -> bool:

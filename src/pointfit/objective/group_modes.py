@@ -15,7 +15,7 @@ _ROUNDING = 1e-11  # share of a group's log density that a step may lose
 _REACH = 30.0  # of a step, in the group's standard deviations; it grows while steps succeed
 
 
-class _Local(NamedTuple):
+class Local(NamedTuple):
     """Each group's log density, with its gradient and minus its Hessian in the effects."""
 
     value: Array
@@ -23,7 +23,7 @@ class _Local(NamedTuple):
     curvature: Array
 
 
-def _local(block: Block, y: Array, u: Array, is_used: Array) -> _Local:
+def local_density(block: Block, y: Array, u: Array, is_used: Array) -> Local:
     size = u.shape[1]
     value, gradient = np.zeros(len(u)), np.zeros((size, len(u)))
     curvature = np.eye(size)[..., None] * ~is_used.T
@@ -37,7 +37,7 @@ def _local(block: Block, y: Array, u: Array, is_used: Array) -> _Local:
             part = own.add_up(own.loadings[a][:, None] * (own.loadings[b] * table[a, b]))
             curvature -= part if a == b else part + part.swapaxes(0, 1)
     is_finite = np.isfinite(value + gradient.sum(0) + curvature.sum((0, 1)))
-    return _Local(np.where(is_finite, value, -np.inf), gradient.T, curvature.transpose(2, 0, 1))
+    return Local(np.where(is_finite, value, -np.inf), gradient.T, curvature.transpose(2, 0, 1))
 
 
 def _inverse(curvature: Array) -> tuple[Array, bool]:
@@ -58,7 +58,7 @@ def group_modes(
 
     `is_used` marks the slots that hold an effect. The others get a variance of 1.
     """
-    at = _local(block, y, u, is_used)
+    at = local_density(block, y, u, is_used)
     if not np.isfinite(at.value.sum()):
         return None
     reach, previous = np.full(len(u), _REACH), np.full(len(u), np.inf)
@@ -73,9 +73,9 @@ def group_modes(
         length = np.minimum(np.sqrt(decrement), reach)
         step *= np.divide(length, np.sqrt(decrement), where=length > 0, out=length * 0)[:, None]
         step = np.clip(step, -strides, strides)
-        there = _local(block, y, u + step, is_used)
+        there = local_density(block, y, u + step, is_used)
         rose = there.value > at.value - _ROUNDING * (1 + np.abs(at.value))
         reach = np.where(rose, np.maximum(reach, 4 * length), length / 4)
         u, previous = np.where(rose[:, None], u + step, u), decrement
-        at = _Local(*(np.where(rose, new.T, old.T).T for new, old in zip(there, at, strict=True)))
+        at = Local(*(np.where(rose, new.T, old.T).T for new, old in zip(there, at, strict=True)))
     return None

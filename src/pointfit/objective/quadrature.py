@@ -92,7 +92,7 @@ class Quadrature(Refinement):
             )
         require_few_nodes(sums.groups, points)
         self.sums, self.points = sums, points
-        self._start, self._strides, self._modes = (
+        self._start, self.slot_strides, self._modes = (
             sums.groups.by_slot(own[self.coordinates])
             for own in (base.start, base.strides, base.start if near is None else near)
         )
@@ -118,11 +118,15 @@ class Quadrature(Refinement):
         points, log_weights = product_rule(self.points, self.sums.groups.largest)
         return points, log_weights[:, None], -(points**2 + np.log(2 * np.pi)) / 2
 
-    def _place(self, block: Block, y: Array) -> Nodes | None:
+    def used_slots(self, block: Block) -> Array:
+        """Which of each group's slots hold an effect."""
+        return np.arange(self.sums.groups.largest) < self.sums.groups.sizes[block.groups, None]
+
+    def place(self, block: Block, y: Array) -> Nodes | None:
         own, (points, log_weights, densities) = block.groups, self._rule
-        is_used = np.arange(points.shape[1]) < self.sums.groups.sizes[own, None]
+        is_used = self.used_slots(block)
         guesses = (self._modes[own], self._start[own])
-        tries = (group_modes(block, y, u, self._strides[own], is_used) for u in guesses)
+        tries = (group_modes(block, y, u, self.slot_strides[own], is_used) for u in guesses)
         if (found := next(filter(None, tries), None)) is None:
             return None
         self._modes[own], inverse = found
@@ -132,7 +136,7 @@ class Quadrature(Refinement):
         return Nodes(found[0], root, points, log_weights - densities @ is_used.T + volume)
 
     def _sums(self, x: Array, order: int) -> Sums | None:
-        return self.sums.evaluate(x, self._place, len(self._rule[0]), order, _add_motion)
+        return self.sums.evaluate(x, self.place, len(self._rule[0]), order, _add_motion)
 
     def evaluate(
         self, x: Array, order: int, free: Array, basis: Array | None = None
