@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, special, stats
 
 import pointfit as pf
-from pointfit.inference.sampler.adaptation import Probe, Trial, effective_count
+from pointfit.inference.sampler.adaptation import Probe, Trial, effective_count, pareto_k
 from pointfit.inference.sampler.diagnostics import coverage, gaps, mixing
 from pointfit.inference.sampler.mixture import Component, StudentMixture
 
@@ -274,6 +274,10 @@ def test_the_probe_finds_a_tail_that_the_proposals_never_reach():
     trial = Trial.probed(density, Probe(mixture, np.eye(20)), y, density(y), 2000, rng)
     assert effective_count(trial.log_ratios) > 0.8 * len(y) and trial.efficiency < 0.01
     assert "seldom reach" in next(gaps(coverage(trial, 1)))
+
+
+def test_one_ratio_that_dwarfs_the_rest_has_the_worst_tail():
+    assert pareto_k(np.append(np.random.default_rng(0).normal(size=1000), 1e300)) == np.inf
 
 
 def test_the_worst_of_many_coordinates_is_found():

@@ -153,7 +153,10 @@ def pareto_k(log_ratios: Array) -> float:
         return np.inf
     if np.ptp(finite) < tol.EXACT_APPROXIMATION:
         return 0.0
-    return float(array_stats.psislw(-finite)[1])
+    try:
+        return float(array_stats.psislw(-finite)[1])
+    except ValueError:  # one ratio dwarfs the rest, which ArviZ then takes to be equal
+        return np.inf
 
 
 def improved(mixture: StudentMixture, trial: Trial, may_split: bool) -> StudentMixture:

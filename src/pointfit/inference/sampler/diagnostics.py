@@ -67,6 +67,7 @@ def coverage(trial: Trial, thin: float) -> dict[str, float]:
     many draws, a run may by chance hold none, and its own diagnostics would not notice.
     """
     return {
+        "thinning": thin,
         "pareto_k": pareto_k(trial.log_ratios),
         "largest_ratio": float(np.exp(trial.log_ratios.max() - trial.log_mass)),
         "missed_mass": trial.mass_beyond(tol.STUCK_DRAWS * thin),
@@ -92,7 +93,8 @@ def objections(found: dict[str, float], count: int) -> Iterator[str]:
 
 def gaps(found: dict[str, float]) -> Iterator[str]:
     """Why proposals with this `coverage` cannot be trusted."""
-    if not (found["pareto_k"] < tol.GOOD_PARETO_K or found["largest_ratio"] < tol.HARMLESS_RATIO):
+    is_harmless = found["largest_ratio"] < tol.HARMLESS_RATIO * found["thinning"]
+    if not (found["pareto_k"] < tol.GOOD_PARETO_K or is_harmless):
         yield f"Pareto k is {found['pareto_k']:.2f}"
     if not found["missed_mass"] < tol.MISSED_MASS:
         yield f"the proposals seldom reach {found['missed_mass']:.1%} of the posterior"

@@ -93,7 +93,7 @@ def _fast(proposal: Proposal, shape: tuple[int, int], rng: np.random.Generator) 
         run, proposals, log_p = sampler.run(mixture, trial, shape, thin, rng)
         probes = _probe_count(len(proposals))
         trial = Trial.probed(sampler.density, Probe(mixture, rays), proposals, log_p, probes, rng)
-        found = run.diagnostics | coverage(trial, thin) | mixing(run.points) | {"thinning": thin}
+        found = run.diagnostics | coverage(trial, thin) | mixing(run.points)
         problems = [*run.problems, *objections(found, shape[0] * shape[1])]
         if not problems:
             return replace(run, diagnostics=found)
