@@ -215,11 +215,16 @@ class ModelGraph:
         if not graphs:
             return []
         values = self._values | self._aliases if values is None else values
+        # A value that is in the graphs already is a total, and must not be differenced again.
+        hidden = {total.value: total.value.type() for total in self.totals}
         with building():
             replaced = replace_rvs_by_values(
-                graphs, rvs_to_values=values, rvs_to_transforms=self._transforms
+                remade(graphs, roots=hidden) if hidden else graphs,
+                rvs_to_values=values,
+                rvs_to_transforms=self._transforms,
             )
-            return in_totals(remade(plain(replaced), with_stable_determinants), self.totals)
+            found = in_totals(remade(plain(replaced), with_stable_determinants), self.totals)
+            return remade(found, roots={v: k for k, v in hidden.items()}) if hidden else found
 
     def _remembered(self, key: Hashable, graph: Any) -> Any:
         if key not in self.memo:
