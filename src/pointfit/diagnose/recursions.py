@@ -13,10 +13,11 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.scan.op import Scan
 from scipy.integrate import solve_ivp
 
+from pointfit.algebra.native.ode import Function, piecewise, time_margin
 from pointfit.model.evaluation.evaluator import Evaluator
 from pointfit.model.evaluation.reference import Reference
 from pointfit.model.evaluation.steps import depths, step_of
-from pointfit.model.recursions.bodies import initial_values, system_of
+from pointfit.model.recursions.bodies import break_times, initial_values, system_of
 from pointfit.numerics.types import Array
 
 # Our values, PyMC's, and a function that gives PyMC's again under perturbed rounding.
@@ -72,18 +73,23 @@ def _of_ode(
     reference: Callable[[Variable], Reference],
 ) -> Iterator[Comparison]:
     """The first interval and the last."""
-    system, times = system_of(node), (node.op.t0, *node.op.times)
+    system, times = system_of(node), np.array([node.op.t0, *node.op.times], float)
     states = np.vstack([values.value(node.inputs[0]), trajectories[node.outputs[0]]])
-    graph = reference(system.slopes)
+    graph, breaks = reference(system.slopes), break_times(node, values)
+    margin = time_margin(times) if len(breaks) else 0
 
-    def slopes(time: float, state: Array) -> Array:
+    def slopes(state: Array, time: float) -> Array:
         values.declare(system.state, state)
         values.declare(system.time, np.float64(time))
         return graph.run(values, None)
 
     def solved(first: int, error: float) -> Array:
-        span, start = times[first : first + 2], states[first]
-        return solve_ivp(slopes, span, start, "LSODA", rtol=error, atol=error**2).y[:, -1]
+        def solver(confine: Callable[[Function], Function], start: Array, stops: Array) -> Array:
+            own, errors = confine(slopes), {"rtol": error, "atol": error**2}
+            found = solve_ivp(lambda t, y: own(y, t), stops[[0, -1]], start, "LSODA", **errors)
+            return np.tile(found.y[:, -1], (len(stops) - 1, 1))
+
+        return piecewise(solver, states[first], times[first : first + 2], breaks, margin)[0]
 
     for first in {0, len(times) - 2}:
         if times[first] != times[first + 1] and np.isfinite(states[first]).all():

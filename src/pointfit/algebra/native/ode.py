@@ -10,7 +10,8 @@ Robertson's problem when it is given a banded Jacobian.
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
+from itertools import count, pairwise
 
 import numpy as np
 from scipy.integrate import ODEintWarning, ode, odeint
@@ -22,11 +23,14 @@ from pointfit.algebra.native.stages import Records, Ring, Stage
 from pointfit.numerics.types import Array
 
 type Function = Callable[[Array, float], Array]  # of the vector and the time
+# From a wrapper that keeps a function within one piece, the first vector, and the times to stop at.
+type Solver = Callable[[Callable[[Function], Function], Array, Array], Array]
 
 _NEGLIGIBLE = 1e-7  # share of the initial state's size below which an error counts as absolute
 _FIRST_STEP = 1e-6  # share of the shortest time scale
 # Calls of the right-hand side. A search may try rates at which the solution spins without end.
 _SPARE_CALLS, _CALLS_PER_TIME = 20_000, 500
+_MARGIN = 1e-12  # share of the largest time within which a break is located
 _CHECKED = 16  # one call in so many is checked for that, and for a result that is not finite
 
 
@@ -42,21 +46,46 @@ def _found_stiff(*_: object) -> None:
     raise _StiffError
 
 
+def time_margin(times: Array) -> float:
+    return _MARGIN * float(np.abs(times).max())
+
+
+def piecewise(solver: Solver, start: Array, times: Array, breaks: Array, margin: float) -> Array:
+    """The solution at each of the times after the first, with a fresh start at each break."""
+    inner = breaks[(breaks > times.min()) & (breaks < times.max())]
+    found = np.tile(start, (len(times) - 1, 1))
+    for ends in pairwise([times[0], *(inner if times[0] < times[-1] else inner[::-1]), times[-1]]):
+        low, high = sorted(ends)
+        is_in = (times[1:] >= low) & (times[1:] <= high)
+        stops = np.r_[ends[0], times[1:][is_in], ends[1]]
+        solution = solver(partial(_confined, low + margin, high - margin), start, stops)
+        found[is_in], start = solution[:-1], solution[-1]
+    return found
+
+
+def _confined(low: float, high: float, function: Function) -> Function:
+    """A solver steps past the end of a piece and interpolates, so it must not see the next one."""
+    return lambda y, time: function(y, min(max(time, low), high))
+
+
 @dataclass(frozen=True, eq=False)
 class Integration(Stage):
     """Step i goes from `times[i]` to `times[i + 1]`. The body is the right-hand side.
 
     Its last two records are a scratch one, where it reads the state and then the time, and the
-    solution at the start of the step.
+    solution at the start of the step. The solver starts afresh at each of the `breaks`.
     """
 
     times: Array
+    breaks: Array
 
     @classmethod
-    def of(cls, slopes: Stage, scratch: Ring, solution: Ring, times: Array) -> "Integration":
+    def of(
+        cls, slopes: Stage, scratch: Ring, solution: Ring, times: Array, breaks: Array
+    ) -> "Integration":
         records = (*slopes.records, Records(scratch, "fixed", 0), Records(solution, "shifted", 0))
         body = slopes.body._replace(records=tuple(own.addressing for own in records))
-        return cls(body, records, slopes.columns, len(times) - 1, times)
+        return cls(body, records, slopes.columns, len(times) - 1, times, breaks)
 
     def solver(
         self, values: Array, tangents: Array, table: Array, strong_zeros: bool
@@ -94,7 +123,8 @@ class _Solver:
         given, result = np.empty_like(start), np.empty_like(start)
         given_state, given_lanes = given[:size], given[size:].reshape(lanes.shape)
         result_state, result_lanes = result[:size], result[size:].reshape(lanes.shape)
-        calls, most = count(), _SPARE_CALLS + _CALLS_PER_TIME * (end - first)
+        stops = end - first + len(self.stage.breaks)
+        calls, most = count(), _SPARE_CALLS + _CALLS_PER_TIME * stops
         clock, run = (
             self.values[self.scratch + size :].data,
             self.loop.bound(first, first + 1, *memory),
@@ -144,17 +174,17 @@ class _Solver:
         relative = np.where(is_state, tol.ODE_STATE_ERROR, tol.ODE_SENSITIVITY_ERROR)
         floor = np.where(is_state, _NEGLIGIBLE, 1) * (np.abs(start[is_state]).max() or 1)
         times = self.stage.times[first : end + 1]
-        # LSODA starts as if the system were not stiff, and its own first step may be unstable.
-        span, rate = times[-1] - times[0], np.abs(jacobian(start, times[0])).max()
-        step = _FIRST_STEP * span / (1 + abs(span) * np.nan_to_num(rate, posinf=0))
         errors = {"rtol": relative, "atol": relative * floor}
+
+        def solver(confine: Callable[[Function], Function], start: Array, stops: Array) -> Array:
+            return _integrate(confine(derivative), confine(jacobian), start, stops, errors)
+
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="error"):
-                try:
-                    options = errors | {"h0": step, "mxstep": _SPARE_CALLS, "ml": 0, "mu": 0}
-                    return odeint(derivative, start, times, Dfun=_found_stiff, **options)[1:]
-                except _StiffError:
-                    return _by_backward_differences(derivative, jacobian, start, times, errors)
+                if not len(self.stage.breaks):
+                    return _integrate(derivative, jacobian, start, times, errors)
+                margin = time_margin(self.stage.times)
+                return piecewise(solver, start, times, self.stage.breaks, margin)
         except (ODEintWarning, UserWarning, _UndefinedError):  # how the two solvers give up
             return np.full((end - first, len(start)), np.nan)
 
@@ -168,6 +198,19 @@ class _Solver:
         bands = np.zeros((2 * size - 1, size))
         bands[each[:, None] - each + size - 1, each] = tangents[each // LANES, rows, each % LANES]
         return bands
+
+
+def _integrate(
+    derivative: Function, jacobian: Function, start: Array, times: Array, errors: dict[str, Array]
+) -> Array:
+    # LSODA starts as if the system were not stiff, and its own first step may be unstable.
+    span, rate = times[-1] - times[0], np.abs(jacobian(start, times[0])).max()
+    step = _FIRST_STEP * span / (1 + abs(span) * np.nan_to_num(rate, posinf=0))
+    options = errors | {"h0": step, "mxstep": _SPARE_CALLS, "ml": 0, "mu": 0}
+    try:
+        return odeint(derivative, start, times, Dfun=_found_stiff, **options)[1:]
+    except _StiffError:
+        return _by_backward_differences(derivative, jacobian, start, times, errors)
 
 
 def _by_backward_differences(

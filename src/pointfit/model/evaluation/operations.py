@@ -9,6 +9,7 @@ import pytensor
 import pytensor.scalar as ps
 from pymc.data import MinibatchOp
 from pymc.logprob.utils import CheckParameterValue
+from pymc.ode import DifferentialEquation
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
 from pytensor.compile.ops import TypeCastingOp
@@ -33,6 +34,7 @@ from scipy import linalg
 
 from pointfit.errors import ModelError
 from pointfit.model.building import building
+from pointfit.model.evaluation.forcing import Forcing
 from pointfit.model.evaluation.scalars import is_narrow, numpy_function
 
 type Value = Any  # whatever a graph variable holds: an array, a sparse matrix, a generator, a slice
@@ -213,6 +215,12 @@ def _inner_graph(node: Apply) -> Runner:
     return _compiled(node.op, tuple(var.type for var in node.inputs), INTERPRETED)
 
 
+def forcing_of(node: Apply) -> Forcing:
+    if getattr(node.tag, "pointfit_forcing", (None,))[0] is not node:
+        node.tag.pointfit_forcing = node, Forcing(node.op, runner)
+    return node.tag.pointfit_forcing[1]
+
+
 def _blockwise(node: Apply) -> Runner:
     """PyTensor's own loop would call the C compiler, even for a batch of one."""
     if is_product(node.op):
@@ -289,5 +297,6 @@ _RUNNERS: dict[type, Callable[[Apply], Runner | None]] = {
     AllocEmpty: lambda node: lambda *shape: [widen(np.zeros(shape, node.op.dtype))],
     Blockwise: _blockwise,
     Scan: _inner_graph,
+    DifferentialEquation: lambda node: forcing_of(node).solve,
     OpFromGraph: _inner_graph,
 }

@@ -15,8 +15,9 @@ from pytensor.graph.traversal import ancestors
 from pointfit.errors import ModelError
 from pointfit.model.evaluation.evaluator import Evaluator, through
 from pointfit.model.inputs.containers import converted, input_named, uncast
+from pointfit.model.inputs.copies import arrays_in_scans, is_computed_from
 from pointfit.model.inputs.frames import as_numbers, first_rows
-from pointfit.model.inputs.new_data import aligned
+from pointfit.model.inputs.new_data import aligned, describe
 from pointfit.model.structure import ModelGraph, read_model
 from pointfit.numerics.types import Array
 
@@ -155,13 +156,34 @@ def _with_containers(graph: ModelGraph, arrays: dict[str, Array]) -> dict[str, A
     return found
 
 
+def _reject_stale_filters(old: Binding, new: Binding) -> None:
+    """A scan that reads its own copy of a response would not see the new one."""
+    graph, values = old.graph, old.evaluator()
+    for var in arrays_in_scans(graph.densities[name] for name in graph.observed):
+        if new.inputs.get(var) is not old.inputs.get(var):
+            continue
+        for name, own in graph.observed.items():
+            before = np.asarray(values.value(own.data))
+            is_new = not np.array_equal(before, new.responses[name])
+            is_separate = var not in ancestors([own.data])
+            if is_new and is_separate and is_computed_from(values.value(var), before):
+                raise ModelError(
+                    f"`data` replaces `{name}`, but a scan reads {describe(var)}, which was "
+                    "computed from its old values. Put the series in one pm.Data container, and "
+                    "use that for both the scan and `observed=`."
+                )
+
+
 def bind(
     model: pm.Model, data: Mapping[str, object] | None = None, transformed: bool = True
 ) -> Binding:
     """Take the model's data as they stand, with `data` in place of some."""
     graph = read_model(model, transformed)
     shared = {v: v.get_value(borrow=True) for v in graph.roots if isinstance(v, SharedVariable)}
-    live = Binding(graph, shared, {}, dict(model.coords)).with_data(data or {})
+    declared = Binding(graph, shared, {}, dict(model.coords))
+    live = declared.with_data(data or {})
+    if data:
+        _reject_stale_filters(declared, live)
     kept: dict[int, Any] = {}
     watched = []
 

@@ -12,6 +12,9 @@ from pytensor.tensor.subtensor import IncSubtensor
 
 from pointfit.model.building import building
 from pointfit.model.evaluation.evaluator import Evaluator, through, value_inputs
+from pointfit.model.evaluation.forcing import stacked
+from pointfit.model.evaluation.operations import forcing_of
+from pointfit.numerics.types import Array
 
 
 def is_recursion(var: Variable) -> bool:
@@ -60,6 +63,11 @@ def starts_with_a_step(node: Apply, values: Evaluator) -> bool:
     return any(not values.varies(var) and values.size(var) > steps for var in first & others)
 
 
+def break_times(node: Apply, values: Evaluator) -> Array:
+    """Where an ODE's solver must start afresh, with the parameters as they are in `values`."""
+    return forcing_of(node).breaks(values.value(node.inputs[1]), values.value)
+
+
 class System(NamedTuple):
     """dy/dt = `slopes`, a graph of the `state`, the `time` and the ODE's own parameters."""
 
@@ -72,7 +80,6 @@ def system_of(node: Apply) -> System:
     if getattr(node.tag, "pointfit_system", (None,))[0] is not node:
         with building():
             state, time = pt.vector(dtype="float64", shape=(node.op.n_states,)), pt.dscalar()
-            slopes = node.op.func(state, time, node.inputs[1])
-            slopes = pt.stack(slopes) if isinstance(slopes, list | tuple) else pt.atleast_1d(slopes)
+            slopes = stacked(node.op.func(state, time, node.inputs[1]))
         node.tag.pointfit_system = node, System(state, time, slopes)
     return node.tag.pointfit_system[1]

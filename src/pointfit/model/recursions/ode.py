@@ -11,7 +11,7 @@ from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.lowering.elements import SHORT
 from pointfit.model.lowering.rows import Each, Index
 from pointfit.model.recursions.base import Loop, StageMaker
-from pointfit.model.recursions.bodies import system_of
+from pointfit.model.recursions.bodies import break_times, system_of
 from pointfit.model.recursions.reader import LoopReader
 from pointfit.numerics.types import Array
 
@@ -34,6 +34,7 @@ class OdeLoop(Loop):
         if any(test.unknowns & ~cells[size].unknowns for test in tests):
             # The sensitivities jump where the right-hand side does, and the equations miss that.
             raise UnsupportedError("equations that switch at a time that depends on a parameter")
+        self.breaks = break_times(node, rows.values)
 
     def read(self, rows: LoopReader, var: Variable, index: Index) -> Expr:
         if var.index:
@@ -45,7 +46,8 @@ class OdeLoop(Loop):
     def fill(self, stage: StageMaker) -> None:
         times = np.array([self.node.op.t0, *self.node.op.times], float)
         self.ring.width = len(self.steps)
-        integration = Integration.of(stage(self.steps, 1), self.scratch, self.ring, times)
+        slopes = stage(self.steps, 1)
+        integration = Integration.of(slopes, self.scratch, self.ring, times, self.breaks)
         self.ring.stages = [stage(self.initial, 1), integration]
 
     def outputs(self, records: Array) -> dict[Variable, Array]:

@@ -21,6 +21,7 @@ from pointfit.model.axes.axis_rules import ndim
 from pointfit.model.evaluation.evaluator import Evaluator, through, value_inputs
 from pointfit.model.inputs.binding import Binding
 from pointfit.model.inputs.containers import uncast
+from pointfit.model.inputs.copies import arrays_in_scans, is_computed_from
 from pointfit.model.inputs.new_data import describe
 from pointfit.model.simulation.scans import value_with_compiled_scans
 from pointfit.numerics.types import Array
@@ -33,8 +34,8 @@ _MOST_PAIRS = 10_000  # of columns that are compared
 _TRIALS = 3  # data sets on which an order of steps is checked
 _SAME_DENSITY = 1e-9  # relative
 _INSTEAD = (
-    "For lags, put the series in one pm.Data container, in time order, and slice that for both "
-    "the lags and `observed=`. Or use a method that needs no simulation."
+    "Put the series in one pm.Data container, in time order, and use that or its slices for both "
+    "`observed=` and the lags or the filter. Or use a method that needs no simulation."
 )
 
 type Step = tuple[str, tuple[slice | int, ...]]  # an observed variable, and a part of it
@@ -72,6 +73,7 @@ class Feedback:
                     f"it comes from {describe(pieces[0].source)}, which the "
                     "likelihood also reads, and cannot be written back there",
                 )
+            self._reject_copies_in_filters(name, {piece.source for piece in pieces})
 
     def _selections(self, root: Variable) -> Iterator[_Selection]:
         responses = {own.value for own in self.binding.graph.observed.values()}
@@ -133,6 +135,24 @@ class Feedback:
             array = self._values.value(read.var)
             if isinstance(array, np.ndarray) and array.ndim and _holds_a_lag(array, response):
                 raise _refusal(name, f"it reads a copy of its own lags in {describe(read.source)}")
+
+    def _reject_copies_in_filters(self, name: str, sources: set[Variable]) -> None:
+        """A filter would go on reading the old series. The `sources` are linked by the graph."""
+        densities, response = self.binding.graph.densities, self.binding.responses[name]
+        is_placeholder = response.dtype.kind == "f" and len(np.unique(response)) == 1
+        if is_placeholder and arrays_in_scans([densities[name]]):
+            raise _refusal(name, "it is a constant, and the series is in the data of a scan")
+        # A convolution, or a product with a matrix of weights, is a filter too.
+        copies = [
+            read.source
+            for read in self._reads[name]
+            if not read.in_place and np.array_equal(self._values.value(read.var), response)
+            if len(np.unique(response)) > _FEWEST_CHANGES
+        ]
+        for var in [*copies, *arrays_in_scans(densities[own] for own in self._draws)]:
+            if var not in sources and is_computed_from(self._values.value(var), response):
+                reason = f"a filter reads {describe(var)}, which was computed from the old ones"
+                raise _refusal(name, reason)
 
     def simulate(self, point: Mapping[Variable, Array], rng: np.random.Generator) -> Binding:
         """The model's data, with new responses and the containers that hold them."""
