@@ -83,9 +83,9 @@ class DenseQuadraticModel:
             return
         values, vectors = np.linalg.eigh(-again.hessian)
         whitening = vectors / np.sqrt(np.maximum(np.abs(values), 1e-13))
-        _, widths, turn = np.linalg.svd(
-            self.scale[:, None] * basis @ whitening, full_matrices=False
-        )
+        # NumPy's divide-and-conquer routine can fail to converge where many lengths are equal.
+        stretched = self.scale[:, None] * basis @ whitening
+        _, widths, turn = linalg.svd(stretched, False, check_finite=False, lapack_driver="gesvd")
         mix = whitening @ turn.T / np.maximum(widths, 1e-150)
         directions[:, weak], slopes[weak] = basis @ mix, again.gradient @ mix
         curvatures[weak] = -np.einsum("ij,ij->j", mix, again.hessian @ mix)

@@ -18,6 +18,7 @@ _GUESSING_BUDGET = 3e8  # floating-point operations for the guesses behind one s
 _FEWEST_GUESSES, _USUAL_GUESSES, _MOST_GUESSES = 3, 4, 10
 _WIDEST_COMPONENT = 1.5  # times its even share of the data's spread; the narrowest is a tenth of it
 _LONGEST_SCALE, _SCALE_RANGE = 3, 100  # times the data's spread, and the ratio to the shortest
+_FEWEST_CLUSTERS = 3
 _ROUGH, _ROUGH_ITERATIONS = 0.1, 8  # decrement and iterations for the amplitudes of a guess
 
 
@@ -59,6 +60,13 @@ class DataDrivenStarts:
         orders = (self.rng.permutation(self.components) for _ in range(count))
         return self._best(self._targets(leader, strata, share) for strata in orders)
 
+    def at_clusters(self) -> Array | None:
+        """For a mixture of several components, which random places seldom share out rightly."""
+        if not self._has_weights or self.components < _FEWEST_CLUSTERS:
+            return None
+        shares, width = self._locations[0].clusters(self.components, self.rng)
+        return self._best(iter([self._targets(None, np.arange(len(shares)), width, None, shares)]))
+
     @cached_property
     def _clumps(self) -> tuple[LocationOrScale | None, list[tuple[float, float]]]:
         """Only a mixture can have a use for them: it has several locations, or a weight."""
@@ -95,14 +103,20 @@ class DataDrivenStarts:
         return max(guesses, key=lambda guess: guess[0], default=(0, None))[1]
 
     def _targets(
-        self, leader: Array | None, strata: Array, width: float, place: float | None = None
+        self,
+        leader: Array | None,
+        strata: Array,
+        width: float,
+        place: float | None = None,
+        shares: Array | None = None,
     ) -> dict[LocationOrScale, Array]:
         """The components go to these `strata` of the data, or the one with stratum 0 to `place`.
 
-        Their `width` is a share of the data's spread.
+        Their `width` is a share of the data's spread. `shares` fixes their places among the data.
         """
         rng, count = self.rng, self.components
-        shares = (strata + rng.random(count)) / count if leader is None else rng.random(count)
+        if shares is None:
+            shares = (strata + rng.random(count)) / count if leader is None else rng.random(count)
         chosen = (strata == 0) | (leader is None)
         targets, moved, orders, at = {}, {}, {}, 0
         for parameter in self._locations:

@@ -5,7 +5,9 @@ from functools import cached_property
 
 import numpy as np
 from scipy import special
+from scipy.cluster.vq import kmeans2, vq
 
+from pointfit.model.building import silently
 from pointfit.model.facts.roles import Role, find_roles
 from pointfit.numerics.types import Array
 from pointfit.objective.assembly import factory_for
@@ -18,6 +20,7 @@ _LONGEST_RUN_SHARE = 0.02  # of the rows; random starts find a larger component
 _SURROUNDINGS = 4  # run lengths on each side, whose density is taken to be uniform
 _FALSE_CLUMPS = 0.01  # the chance of one among all the runs of a length
 _MOST_CLUMPS = 2
+_CLUSTERED_ROWS, _CLUSTERINGS = 1500, 10  # at most; and the runs of k-means, whose best is taken
 _PLAUSIBLE_WIDTHS = (1e-3, 5)  # as shares of the data's spread
 
 
@@ -55,6 +58,20 @@ class LocationOrScale:
         table = self._sorted
         rows = (shares.reshape(1, *self.parts) * len(table)).astype(int)
         return np.take_along_axis(table, rows, 0)[0]
+
+    def clusters(self, count: int, rng: np.random.Generator) -> tuple[Array, float]:
+        """By k-means: the share for `among_data` nearest each centre, and their common width."""
+        step = 1 + len(self._sorted) // _CLUSTERED_ROWS
+        points = self._sorted[::step].reshape(-1, self._sorted[0].size).astype(float)
+        spread = points.std(0)
+        points = points[:, spread > 0] / spread[spread > 0]
+        if len(np.unique(points, axis=0)) <= count:
+            return rng.random(count), 1 / count
+        with silently():  # about empty clusters
+            tries = [kmeans2(points, count, minit="++", rng=rng) for _ in range(_CLUSTERINGS)]
+        squares = [np.square(points - centres[labels]).mean() for centres, labels in tries]
+        nearest = vq(tries[np.argmin(squares)][0], points)[0]
+        return (np.sort(nearest) * step + 0.5) / len(self._sorted), float(np.sqrt(min(squares)))
 
     @cached_property
     def spread(self) -> Array:

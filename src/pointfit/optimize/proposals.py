@@ -6,7 +6,7 @@ the method and name it in `Proposals.__init__`.
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import cycle
+from itertools import chain, cycle
 
 import numpy as np
 from scipy import special
@@ -16,7 +16,7 @@ import pointfit.tolerances as tol
 from pointfit.numerics.types import Array
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.data_driven import DataDrivenStarts
-from pointfit.optimize.em import partitioned
+from pointfit.optimize.em import has_em_steps, partitioned
 from pointfit.optimize.layout import Layout
 from pointfit.optimize.local_maxima import LocalMaxima
 
@@ -57,10 +57,14 @@ class Proposals:
             self.one_component_moved,
             self.one_component_copied,
         ]
+        if has_em_steps(restricted) and self.data_driven.components > 1:
+            # From a start that is far from the data, a large mixture climbs slowly to nothing.
+            far = self.around_the_best, self.at_the_magnitudes_of_the_data
+            self.kinds = [kind for kind in self.kinds if kind not in far]
 
     def __iter__(self) -> Iterator[tuple[str, Array]]:
         """Each start, without end, with the name of its proposal."""
-        for kind in cycle(self.kinds):
+        for kind in chain([self.at_the_centres_of_clusters], cycle(self.kinds)):
             if (z := kind()) is not None:
                 yield kind.__name__.replace("_", " "), z
 
@@ -91,6 +95,10 @@ class Proposals:
             z - self.start
         )
         return np.where(escaped, self.start, z)
+
+    def at_the_centres_of_clusters(self) -> Array | None:
+        z = self.data_driven.at_clusters()
+        return None if z is None else partitioned(self.restricted, z)
 
     def among_the_data(self) -> Array | None:
         z = self.data_driven.start(None, self._is_doubtful) if self.data_driven.placeable else None

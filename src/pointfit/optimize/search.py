@@ -69,7 +69,8 @@ class Search:
                 first.objective.check_derivatives(initial)
                 z = scan_jumps(first, initial[first.free], afresh=True)
                 if has_twins(first, self.restricted.point(given)):
-                    placed = multistart.proposals.among_the_data()
+                    placed = multistart.proposals.at_the_centres_of_clusters()
+                    placed = multistart.proposals.among_the_data() if placed is None else placed
                     z = multistart.proposals.around_the_best() if placed is None else placed
                 prefixes = GrowingPrefixes(first, given)
                 z = em_steps(first, z if self.starts == 1 else prefixes.first(z))
