@@ -313,3 +313,20 @@ def test_a_running_total_has_a_row_for_each_step(kind):
 def test_other_functions_of_the_last_state_stay_whole(decay, total):
     squares = scan(lambda y, last: decay * last + (y - X[0]) ** 2, [pt.as_tensor(Y[:, 0])], [X[4]])
     assert by_step(term_of(total(squares[-1])), ())[1] == ()
+
+
+@pytest.mark.parametrize(
+    ("shape", "update"),
+    [
+        ((2, 3), lambda q, s, a, r, p: q[s, a].set(q[s, a] + p * (r - q[s, a]))),
+        ((2, 3), lambda q, s, a, r, p: q[s].inc(p * (r - q[s]))),
+        ((2, 3), lambda q, s, a, r, p: (p * q)[:, a - 3].set(r)),
+        ((2, 7), lambda q, s, a, r, p: q[s, 2 * a].inc(p * (r - q[1 - s, a]))),
+    ],
+)
+def test_a_step_updates_the_element_that_the_data_choose(shape, update):
+    rng = np.random.default_rng(0)
+    data = [pt.constant(own) for own in (*rng.integers(0, [2, 3], (12, 2)).T, rng.random(12))]
+    first = X[0] * rng.random(shape)
+    tables = scan(lambda s, a, r, q, p: update(q, s, a, r, p), data, [first], [X[2]])
+    require_equal(term_of(tables), pytensors_own(tables))

@@ -6,6 +6,7 @@ their columns and sources together, so a formula of the parameters is the same i
 
 from collections.abc import Callable, Hashable, Mapping
 from copy import copy
+from itertools import zip_longest
 from typing import Self
 
 import numpy as np
@@ -13,14 +14,14 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import walk
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Sum
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
+from pytensor.tensor.subtensor import AdvancedSubtensor, IncSubtensor, Subtensor
 
-from pointfit.algebra.build import mul, total
+from pointfit.algebra.build import add, mul, total, where
 from pointfit.algebra.expression import Expr, state
 from pointfit.algebra.kernel import compile_program
 from pointfit.algebra.native.stages import Read
 from pointfit.model.evaluation.evaluator import Evaluator, value_inputs
-from pointfit.model.evaluation.operations import dtype_of, reduced_axes
+from pointfit.model.evaluation.operations import dtype_of, reduced_axes, truncates
 from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.lowering.elements import SHORT, ElementReader
 from pointfit.model.lowering.rows import Each, Index, Inner, Product, Source
@@ -30,6 +31,36 @@ from pointfit.model.recursions.matrices import MATRIX_RULES
 from pointfit.numerics.types import Array, dense
 
 MOST_INPUTS = 200  # parameters and inner coefficients; a Hessian costs their square at each step
+
+
+def _places(rows: ElementReader, var: Variable, index: Index, length: int) -> Array:
+    """The position that an index of data has at each step, along an axis of this length."""
+    formula = rows.at(var, index)
+    if formula.unknowns or dtype_of(var) == "bool":
+        raise UnsupportedError("an index that depends on a parameter or on the state")
+    places = np.asarray(compile_program((formula,))((), rows.columns)[0]).astype(int)
+    if places.min() < -length or places.max() >= length:
+        raise IndexError(f"an index is out of bounds for an axis of length {length}")
+    return places % length
+
+
+def _updated(rows: ElementReader, var: Variable, index: Index) -> Expr:
+    """`table[i].set(new)` or `.inc(new)`, where i may be data that differ between steps."""
+    (source, new, *settings), op = var.owner.inputs, var.owner.op
+    if not any(map(rows.values.varies, settings)):
+        return RULES[type(op)](rows, var, index)
+    if truncates(var.owner):
+        raise UnsupportedError("an update that rounds")
+    is_hit, others = np.array(True), []
+    for entry, own, length in zip_longest(op.idx_list, index, rows.values.shape(source)):
+        if entry is None or entry == slice(None):
+            others.append(own)
+        elif isinstance(entry, slice):
+            raise UnsupportedError("an update of a slice, with indices that differ between steps")
+        else:
+            is_hit = is_hit & (_places(rows, settings[entry], (), length) == rows.array(own))
+    old, given = rows.at(source, index), rows.broadcast(new, tuple(others))
+    return where(rows.data(is_hit), given if op.set_instead_of_inc else add(old, given), old)
 
 
 def _looked_up(rows: ElementReader, var: Variable, index: Index) -> Expr:
@@ -52,13 +83,7 @@ def _looked_up(rows: ElementReader, var: Variable, index: Index) -> Expr:
             places, index = start + stride * rows.array(index[0]), index[1:]
         else:
             ndim = getattr(settings[entry].type, "ndim", 0)
-            formula, index = rows.at(settings[entry], index[:ndim]), index[ndim:]
-            if formula.unknowns or dtype_of(settings[entry]) == "bool":
-                raise UnsupportedError("an index that depends on a parameter or on the state")
-            places = np.asarray(compile_program((formula,))((), rows.columns)[0]).astype(int)
-            if places.min() < -length or places.max() >= length:
-                raise IndexError(f"an index is out of bounds for an axis of length {length}")
-            places = places % length
+            places, index = _places(rows, settings[entry], index[:ndim], length), index[ndim:]
         origin.append(rows.entry(places))
     return rows.at(source, (*origin, *index))
 
@@ -71,7 +96,7 @@ class LoopReader(ElementReader):
     """`recursion` is the rule for the output of a scan or an ODE."""
 
     rules = RULES | MATRIX_RULES | {Subtensor: _looked_up, AdvancedSubtensor: _looked_up}
-    rules |= {Blockwise: _batched}
+    rules |= {Blockwise: _batched, IncSubtensor: _updated}
 
     def __init__(
         self,
