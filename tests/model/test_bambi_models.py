@@ -124,3 +124,36 @@ def test_columns_of_a_sorted_frame_match_its_rows(tmp_path):
     assert_allclose(
         pf.predict(pf.load(tmp_path / "fit.nc", models[1]), NEW), pf.predict(fits[0], NEW), 1e-4
     )
+
+
+def test_a_statistic_in_a_formula_keeps_its_fitted_value():
+    formula = "y ~ I(x - np.mean(x)) + I(n > np.median(n))"
+    fit, peer = pf.fit(bambi.Model(formula, DATA), flat=True), smf.ols(formula, DATA).fit()
+    rows = [0, 1, 2]
+    assert_allclose(pf.predict(fit, DATA.iloc[rows])["estimate"], peer.fittedvalues[rows], 1e-6)
+    slope = peer.params["I(x - np.mean(x))"]
+    assert_allclose(pf.marginal_effects(fit, "x")["estimate"], slope, 1e-6)
+
+
+def test_a_function_that_mixes_the_rows_is_refused_only_where_its_column_changes():
+    own = {"standard": lambda x: (x - x.mean()) / x.std()}
+    fit = pf.fit(bambi.Model("y ~ standard(x) + n", DATA, extra_namespace=own), flat=True)
+    with pytest.raises(pf.ModelError, match="depends on the other rows"):
+        pf.predict(fit, NEW)
+    slope = smf.ols("y ~ x + n", DATA).fit().params["n"]
+    assert_allclose(pf.marginal_effects(fit, "n")["estimate"], slope, 1e-6)
+
+
+@pytest.mark.parametrize("fitted, asked", [(int, str), (str, int), (str, float)])
+def test_a_group_is_the_same_as_a_number_and_as_text(fitted, asked):
+    fit = pf.fit(bambi.Model("y ~ (1|g)", DATA.astype({"g": fitted})), reml=True)
+    found = pf.predict(fit, {"g": [asked(103), asked(7)]})["estimate"]
+    effect = fit.estimate["1|g"].sel(g__factor_dim="103").item()
+    assert_allclose(found, fit.estimate["Intercept"].item() + np.array([effect, 0]))
+
+
+def test_influence_has_the_labels_of_the_frame():
+    frame = DATA.iloc[::-4]
+    found = pf.influence(pf.fit(bambi.Model("y ~ 1", frame), flat=True))["Intercept"]
+    pulls = (frame["y"] - frame["y"].mean()) / (len(frame) - 1)
+    assert_allclose(found[frame.index], pulls, atol=1e-6)

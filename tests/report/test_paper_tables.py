@@ -44,6 +44,11 @@ def test_fits_stand_side_by_side():
         pf.table(fits, var_names=["slope"])
 
 
+def test_a_name_does_not_split_a_markdown_cell():
+    pytest.importorskip("tabulate")
+    assert r"| x\_1\|g " in pf.table({"fit": poisson("x_1|g")}).to_markdown()
+
+
 def test_the_panels_show_the_residuals():
     fit = poisson("slope")
     normal, by_mean, *_ = pf.plot_residuals(fit, random_seed=1).axes

@@ -13,10 +13,13 @@ from pointfit.diagnose.sandwich import row_clusters
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError
 from pointfit.inference.refits import Refits, refit_each, refit_weighted
+from pointfit.model.axes.axis_map import axis_map
 from pointfit.model.inputs.arguments import cluster_ways
-from pointfit.model.inputs.frames import column_of
+from pointfit.model.inputs.frames import as_index, column_of
+from pointfit.model.inputs.new_data import labels_of
 from pointfit.numerics.types import Array
 from pointfit.objective.base import Units
+from pointfit.objective.problem import Problem
 
 _FEWEST = 3  # units; two would leave a single degree of freedom
 
@@ -56,10 +59,12 @@ class LeaveOut:
             )
 
     def _codes(self, cluster: object, carriers: Units) -> tuple[Array | None, pd.Index | None]:
-        """The unit of each row, unless rows are the units; and the names of any clusters."""
+        """The unit of each row, unless rows are the units; and the names of the units."""
         problem = self._solution.problem
         if cluster is None:
-            return (_groups(self._solution) if effect_names(problem) else None), None
+            if effect_names(problem):
+                return _groups(self._solution)
+            return None, _row_names(problem, self.rows)
         if len(ways := cluster_ways(cluster)) != 1:
             raise ModelError("A jackknife takes one way of clustering; a sandwich takes two.")
         columns = problem.assembly.layout.by_term(problem.binding, ways[0], "`cluster`", column_of)
@@ -100,8 +105,35 @@ class LeaveOut:
         return Refits.joined([refit_each(self._solution, [own.objective]) for own in problems])
 
 
-def _groups(solution: Solution) -> Array:
-    """The group of each row, where two rows are in one if a chain of effects links them."""
+def _row_names(problem: Problem, count: int) -> pd.Index | None:
+    """The labels of the rows' dim, if its rows are the units."""
+    tables = problem.assembly.layout.tables
+    if len(tables) != 1:
+        return None
+    axes, name = axis_map(problem.graph), tables[0][0]
+    dim = next(iter(axes.declared_dims(name)), None)
+    names = labels_of(axes, axes.rows_of(name), problem.binding.coords, dim)
+    return names if names is not None and len(names) == count else None
+
+
+def _group_names(problem: Problem, of_row: Array, of_coordinate: Array) -> pd.Index:
+    """The labels of an effect's axis that has one place for each group; or else first rows."""
+    count = of_row.max() + 1
+    for name in effect_names(problem):
+        axes, own = problem.parameters.axes[name], problem.parameters.coordinates([name])
+        for axis, length in enumerate(axes.shape if len(own) == axes.size else ()):
+            groups = np.moveaxis(of_coordinate[own].reshape(axes.shape), axis, 0)
+            groups = groups.reshape(length, -1).min(1)
+            places = np.argsort(groups)[:count]
+            if np.array_equal(np.sort(groups[groups < count]), np.arange(count)):
+                dim = (*problem.graph.dims.get(name, ()), *[None] * len(axes.shape))[axis]
+                labels = as_index(problem.binding.coords.get(dim)) if dim else None
+                return pd.Index(places) if labels is None else labels[places]
+    return pd.Index(np.unique(of_row, return_index=True)[1], name="first row")
+
+
+def _groups(solution: Solution) -> tuple[Array, pd.Index]:
+    """The group of each row, and their names. A chain of effects links the rows of one."""
     problem = solution.problem
     joint, effects = problem.assembly.joint, problem.parameters.coordinates(effect_names(problem))
     # A step from the maximum, so that no slope vanishes by coincidence.
@@ -113,4 +145,7 @@ def _groups(solution: Solution) -> Array:
         nodes += 0 if part.is_likelihood else part.term.count
     i, j = map(np.concatenate, zip(*edges, strict=True))
     graph = sparse.coo_array((np.ones(len(i), bool), (i, joint.count + j)), shape=(nodes, nodes))
-    return pd.factorize(connected_components(graph, directed=False)[1][: joint.count])[0]
+    codes = pd.factorize(connected_components(graph, directed=False)[1])[0]
+    of_row, of_coordinate = codes[: joint.count], np.zeros(len(x), int)
+    of_coordinate[effects] = codes[joint.count : joint.count + len(effects)]
+    return of_row, _group_names(problem, of_row, of_coordinate)

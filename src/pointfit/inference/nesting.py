@@ -37,7 +37,8 @@ def require_comparable(fits: Sequence[Fit]) -> None:
         if a.description.restricted_df != b.description.restricted_df or not is_same:
             raise ModelError(
                 "REML likelihoods compare only between fits with the same fixed effects. "
-                "Fit without REML, or use pf.anova or pf.wald_test."
+                "Fit without REML, or test the larger fit alone, as in pf.anova(large) or "
+                'pf.wald_test(large, ["b"]).'
             )
 
 

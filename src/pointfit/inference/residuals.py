@@ -133,9 +133,9 @@ def simulate(fit: Fit, draws: int = 1, random_seed: Seed = None) -> xr.Dataset:
 def influence(fit: Fit, cluster: object = None) -> pd.DataFrame:
     """Each estimate less its value without each unit in turn (DFBETA), with a column by label.
 
-    The units are the rows, or the groups of rows that share an integrated effect. A value is NaN
-    if nothing else determines it. Among many units, those that matter least are not refitted but
-    found by a Newton step.
+    The units are the rows, or the groups of rows that share an integrated effect, under the
+    model's labels for them. A value is NaN if nothing else determines it. Among many units, those
+    that matter least are not refitted but found by a Newton step.
 
     Parameters
     ----------

@@ -21,10 +21,11 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"|": r"\textbar{}", "<": r"\textless{}", ">": r"\textgreater{}"}
 )
+_MARKDOWN = str.maketrans({c: f"\\{c}" for c in "\\`*_[]<>|$&~"})
 
 
 class Table(pd.DataFrame):
-    """A frame of text whose `to_latex` keeps every name as text, which pandas' does not."""
+    """A frame of text whose LaTeX and Markdown keep every name as text, which pandas' do not."""
 
     @property
     def _constructor(self) -> type["Table"]:
@@ -40,6 +41,14 @@ class Table(pd.DataFrame):
             frame = frame.map(escaped).rename(index=escaped, columns=escaped)
             options |= {"escape": False}
         return frame.to_latex(*args, **options)  # type: ignore[call-overload]
+
+    def to_markdown(self, *args: object, **options: object) -> str | None:  # type: ignore[override]
+        def escaped(text: object) -> str:
+            return str(text).translate(_MARKDOWN)
+
+        frame = pd.DataFrame(self).rename(index=escaped, columns=escaped)
+        options = {"disable_numparse": True} | options  # which would drop the zero of 1.50
+        return frame.to_markdown(*args, **options)  # type: ignore[call-overload]
 
 
 def _has(fit: Fit, label: str) -> bool:

@@ -25,6 +25,7 @@ from pytensor.tensor import TensorVariable
 
 from pointfit.model.evaluation.evaluator import Evaluator
 from pointfit.model.formula.design import ROWS, Design, GroupTerm, Source
+from pointfit.model.formula.statistics import NewColumns
 from pointfit.numerics.types import Array
 
 
@@ -70,8 +71,8 @@ def _columns(design: Design, own: Iterable[formulae.terms.Term]) -> frozenset[st
     return frozenset(columns)
 
 
-def _matrix(own: list[formulae.terms.Term], frame: pd.DataFrame) -> Array:
-    return np.column_stack([term.eval_new_data(frame) for term in own]).astype(float)
+def _matrix(own: list[NewColumns], frame: pd.DataFrame) -> Array:
+    return np.hstack([columns(frame) for columns in own])
 
 
 def _index(factor: formulae.terms.Term, frame: pd.DataFrame) -> Array:
@@ -80,14 +81,24 @@ def _index(factor: formulae.terms.Term, frame: pd.DataFrame) -> Array:
     for part in factor.components:
         values = part.call.eval(frame, part.env) if hasattr(part, "call") else frame[part.name]
         values = values if hasattr(values, "dtype") else values.data
-        codes.append(pd.Index(part.levels).get_indexer(np.asarray(values)))
+        codes.append(_positions(pd.Index(part.levels), pd.Index(np.asarray(values))))
     shape = [len(part.levels) for part in factor.components]
     return np.where(np.min(codes, axis=0) < 0, -1, np.ravel_multi_index(codes, shape, "clip"))
 
 
-def _basis(term: bambi.terms.HSGPTerm, frame: pd.DataFrame) -> Array:
+def _positions(levels: pd.Index, values: pd.Index) -> Array:
+    """A label may be a number in one frame and text in another, as 308 and "308" are."""
+    found = levels.get_indexer(values)
+    if (found >= 0).all() or levels.inferred_type == values.inferred_type:
+        return found
+    known, asked = (pd.Index(pd.to_numeric(own, errors="coerce")) for own in (levels, values))
+    places = np.flatnonzero(known.notna() & ~known.duplicated(keep=False))
+    return np.where(found < 0, np.append(places, -1)[known[places].get_indexer(asked)], found)
+
+
+def _basis(term: bambi.terms.HSGPTerm, columns: NewColumns, frame: pd.DataFrame) -> Array:
     """A Gaussian process's basis functions; with `by`, those of each level in turn."""
-    values, scale = _matrix([term.term], frame), term.maximum_distance
+    values, scale = columns(frame), term.maximum_distance
     scale = scale if term.scale_predictors else 1
     if term.by_levels is None:
         processes, level = [term.hsgp], np.zeros(len(values), int)
@@ -141,7 +152,8 @@ class _Predictor(model_components.DistributionalComponent):
             built = [self._declared(terms.CommonTerm(term)).build(self.spec) for term in common]
             coefficients, own = pt.concatenate(built), [term.term for term in common]
             values = np.column_stack([term.data for term in common]).astype(float)
-            yield self._data(self.component.name, own, partial(_matrix, own), values) @ coefficients
+            evaluate = partial(_matrix, [NewColumns(term, self.design.frame) for term in own])
+            yield self._data(self.component.name, own, evaluate, values) @ coefficients
             shift = values.mean(0) @ coefficients if self.spec.center_predictors else None
         for term in common:
             names = (f"{self.component.name} {part.name}" for part in term.term.components)
@@ -175,8 +187,10 @@ class _Predictor(model_components.DistributionalComponent):
         return values[..., None] if self.is_multivariate else values
 
     def _column(self, name: str, term: formulae.terms.Term, values: Array) -> TensorVariable:
+        columns = NewColumns(term, self.design.frame)
+
         def evaluate(frame: pd.DataFrame) -> Array:
-            return _matrix([term], frame).reshape(-1, *values.shape[1:])
+            return columns(frame).reshape(-1, *values.shape[1:])
 
         return self._by_row(self._data(name, [term], evaluate, values.astype(float)))
 
@@ -191,7 +205,7 @@ class _Predictor(model_components.DistributionalComponent):
         weights = self.model[f"{name}_weights"]
         if term.by_levels is not None:
             weights = pt.concatenate([weights[:, i] for i in range(len(term.by_levels))])
-        basis = partial(_basis, term)
+        basis = partial(_basis, term, NewColumns(term.term, self.design.frame))
         return self._data(name, [term.term], basis, basis(self.design.frame)) @ weights
 
     def _group(self, term: bambi.terms.GroupSpecificTerm) -> TensorVariable:
