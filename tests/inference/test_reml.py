@@ -9,6 +9,7 @@ import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import pointfit as pf
 
@@ -118,3 +119,60 @@ def test_refusals_say_why():
     with pm.Model(), pytest.raises(pf.ModelError, match="REML integrates out all of `b`"):
         pm.Normal("y", sm.add_constant(x) @ pm.Flat("b", shape=2), 1, observed=Y)
         pf.fit(reml=True, fixed={"b[1]": 0})
+
+
+def test_a_new_observation_has_the_t_interval_of_least_squares():
+    with pm.Model():
+        mu = pm.Flat("a") + pm.Flat("b") * pm.Data("x", x[:5])
+        pm.Normal("y", mu, pm.HalfFlat("sigma"), observed=Y[:5])
+        found = pf.predict(pf.fit(reml=True), {"x": [0.0, 6.0]}, kind="observation")
+    peer = sm.OLS(Y[:5], sm.add_constant(x[:5])).fit().get_prediction([[1, 0.0], [1, 6.0]])
+    assert_allclose(found["upper"] - found["lower"], np.diff(peer.conf_int(obs=True))[:, 0], 0.01)
+
+
+def far_apart(reml):
+    """Groups in no order, whose means the data fix far better than their scale."""
+    group = np.array([4, 2, 5, 0, 3, 1])[GROUP]
+    y = 30 * np.array([-1.2, 0.3, 2.0, -0.4, 0.9, -1.7])[group] + x
+    with pm.Model(coords={"site": list("abcdef")}):
+        level = pm.Flat("mean") + pm.HalfFlat("tau") * pm.Normal("z", dims="site")
+        mu = pm.Deterministic("level", level, dims="site")[pm.Data("group", group)]
+        pm.Normal("y", mu, pm.HalfFlat("sigma"), observed=y)
+        return pf.fit(reml=reml, integrate="auto"), pd.Series(y).groupby(group)
+
+
+@pytest.mark.parametrize("reml", [False, True])
+def test_draws_of_a_known_group_do_not_take_on_the_error_of_its_scale(reml):
+    fit, groups = far_apart(reml)
+    within = groups.var().mean()
+    levels = pf.to_arviz(fit, draws=1000).posterior["level"]
+    assert_allclose(levels.std(("chain", "draw")), np.sqrt(within / EACH), 0.12)
+    found = pf.predict(fit, {"group": [2]}, kind="observation")
+    assert_allclose(found["se"], np.sqrt(within * (1 + 1 / EACH)), 0.05)
+
+
+def test_a_new_group_has_the_t_interval_of_the_group_means():
+    fit, groups = far_apart(True)
+    found = pf.predict(fit, {"group": [0]}, kind="observation", new_groups=["z"])
+    half = stats.t.ppf(0.975, GROUPS - 1) * groups.mean().std() * np.sqrt(1 + 1 / GROUPS)
+    assert_allclose(found["upper"] - found["estimate"], half, 0.06)
+
+
+def test_influence_names_each_group_by_its_own_label():
+    fit, groups = far_apart(True)
+    pulls = (groups.mean() - groups.mean().mean()) / (GROUPS - 1)
+    assert_allclose(pf.influence(fit).loc[list("abcdef"), "mean"], pulls, 1e-4)
+
+
+def test_a_scale_near_zero_is_drawn_within_its_profile_interval():
+    within = (x.reshape(GROUPS, EACH) - x.reshape(GROUPS, EACH).mean(1)[:, None]).ravel()
+    means = stats.zscore(np.arange(GROUPS)) * np.sqrt(1.02 * within.var() / (EACH - 1))
+    with pm.Model():
+        level = pm.Flat("mean") + pm.HalfFlat("tau") * pm.Normal("z", shape=GROUPS)
+        pm.Normal("y", level[GROUP], pm.HalfFlat("sigma"), observed=within + means[GROUP])
+        fit = pf.fit(integrate="auto")
+    assert fit.se["tau"] > 10 * fit.estimate["tau"]
+    upper = pf.to_arviz(fit).posterior["tau"].quantile(0.975)
+    assert_allclose(upper, pf.profile(fit, "tau").table["upper"], 0.1)
+    found = pf.predict(fit, kind="observation", new_groups=["z"])
+    assert_allclose(found["se"], within.std() * np.sqrt(EACH / (EACH - 1)), 0.15)

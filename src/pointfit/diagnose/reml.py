@@ -11,6 +11,7 @@ asymptotically independent of the coefficients. The error of any other parameter
 or the midpoint of a curve, is passed on.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -65,7 +66,7 @@ class RemlCovariance(FactoredCovariance):
     def _roots(self) -> tuple[Array, Array]:
         """With the variance parameters held; and with them free, but moving nothing else."""
         problem, latent = self.problem, self.problem.objective.latent
-        if not self._is_gaussian():
+        if not self.is_gaussian:
             return self.root, self.root
         nearby = self.x + self.draw(np.random.default_rng(0), 1)[0] / 10
         names = variance_parameters(problem, effect_names(problem), self.x, nearby)
@@ -76,7 +77,8 @@ class RemlCovariance(FactoredCovariance):
         free[known] = self._own_root[known]
         return held, free
 
-    def _is_gaussian(self) -> bool:
+    @cached_property
+    def is_gaussian(self) -> bool:
         """Whether the joint density is quadratic in what is integrated, along a random line."""
         step = self.conditional().draw(np.random.default_rng(0), 1)[0]
         values = np.array(
@@ -105,17 +107,24 @@ class RemlCovariance(FactoredCovariance):
             for step in _STEP * self._own_root.T
         ]
 
-    def degrees(self, term: Term) -> Array:
-        """Satterthwaite's degrees of freedom of each row; inf for a variance parameter."""
-        if not np.isin(term.depends, self.problem.objective.latent.coordinates).any():
+    def degrees(self, term: Term, scatter: Callable[[Array], Array] | None = None) -> Array:
+        """Satterthwaite's degrees of freedom of each row; inf for a variance parameter.
+
+        `scatter` gives a further variance at any point, such as that of a new observation.
+        """
+        if not (scatter or np.isin(term.depends, self.problem.objective.latent.coordinates).any()):
             return np.full(term.count, np.inf)
+        further = scatter or (lambda _: np.zeros(term.count))
         jacobian, moves = term.jacobian(self.x), np.isin(term.depends, self._effects).any()
         noise = np.zeros(term.count)
         for pair in self._neighbours:
-            up, down = (own.variances(term.jacobian(x) if moves else jacobian) for x, own in pair)
+            up, down = (
+                own.variances(term.jacobian(x) if moves else jacobian) + further(x)
+                for x, own in pair
+            )
             noise += np.square((up - down) / (2 * _STEP))
         with np.errstate(all="ignore"):
-            degrees = 2 * np.square(self.variances(jacobian)) / noise
+            degrees = 2 * np.square(self.variances(jacobian) + further(self.x)) / noise
         return np.where(degrees < _MOST_DEGREES, degrees, np.inf)
 
 

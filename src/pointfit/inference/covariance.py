@@ -22,6 +22,7 @@ from pointfit.diagnose.sandwich import PartialCovariance, meat, sandwich, withou
 from pointfit.errors import Finding, ModelError
 from pointfit.fit import Seed, generator
 from pointfit.inference import methods
+from pointfit.inference.effect_draws import with_effects_redrawn
 from pointfit.inference.jackknife import jackknife
 from pointfit.inference.quantities import Quantity, by_variable, resolve, solution_of
 from pointfit.inference.uncertainty import (
@@ -141,6 +142,8 @@ class Covariance(Uncertainty):
 
     def points(self, count: int, rng: np.random.Generator) -> Array:
         points = self._solution.on_constraints(self._solution.x + self.spread.draw(rng, count))
+        if self.spread.factor is not None:
+            points = with_effects_redrawn(self._solution, points, rng)
         if isinstance(self.spread, PartialCovariance):
             points[:, self.spread.lacks(sparse.eye_array(points.shape[1], format="csr"))] = np.nan
         return points
@@ -168,8 +171,9 @@ def chosen(fit: Fit, using: Uncertainty | None) -> Uncertainty:
     if using is None:
         return Covariance(fit, _own_kind(fit))
     if not isinstance(using, Uncertainty):
+        given = "a fit. pf.lr_test compares two" if isinstance(using, Fit) else repr(using)
         raise ModelError(
-            f"`using` needs the result of pf.covariance, pf.profile or pf.bootstrap, not {using!r}."
+            f"`using` needs the result of pf.covariance, pf.profile or pf.bootstrap, not {given}."
         )
     if not using.has_model:
         raise ModelError(

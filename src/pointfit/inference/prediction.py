@@ -3,20 +3,22 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import compress
+from typing import cast
 
 import numpy as np
 import pandas as pd
 from pytensor.graph.traversal import ancestors
 
+from pointfit.diagnose.reml import RemlCovariance
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError, listing
 from pointfit.fit import Seed, generator
 from pointfit.inference import methods
 from pointfit.inference.averaging import MOST_DRAWN, SimulatedMean, has_no_mean
-from pointfit.inference.covariance import chosen
+from pointfit.inference.covariance import Covariance, chosen
 from pointfit.inference.draws import require_room
 from pointfit.inference.quantities import Quantity
-from pointfit.inference.uncertainty import Uncertainty, critical_value, table
+from pointfit.inference.uncertainty import Uncertainty, critical_value, table, wald_interval
 from pointfit.model.facts.angles import nearest_turn
 from pointfit.model.formula.design import DESIGNS, Design
 from pointfit.model.inputs.new_data import data_by_name
@@ -32,6 +34,7 @@ from pointfit.result import Fit
 
 _POINTS = 1000  # draws of the parameters
 _MOST_REPEATS = 100  # draws of a row at each of them
+_POINTS_FOR_SLOPE = 100  # draws of new groups, for how their variance changes
 _SAME_DENSITY = 1e-3  # in log density, between points on a ridge
 _MOST_ROWS = 100_000
 
@@ -174,6 +177,10 @@ def _observations(
 ) -> pd.DataFrame:
     if forecast.size > _MOST_ROWS:
         raise ModelError(f"New observations are simulated, at most {_MOST_ROWS:,} rows at a time.")
+    spread = using.spread if isinstance(using, Covariance) else None
+    is_normal = isinstance(spread, RemlCovariance) and spread.is_gaussian and forecast.is_unbounded
+    if is_normal and forecast.mean is not None and not solution.maximum.geometry.witnesses:
+        return _by_students_t(solution, forecast, cast(RemlCovariance, spread), ci_prob, rng)
     require_room(_POINTS, len(solution.x))
     points, values = using.points(_POINTS, rng)[:_POINTS], solution.problem.parameters.values
     if np.isnan(points).any():
@@ -190,6 +197,34 @@ def _observations(
     untestable = np.zeros(forecast.size), np.zeros(forecast.size)
     labels = forecast.labels(forecast.shape)
     return table(labels, estimate, draws.std(0) * known, (lower, upper), untestable)
+
+
+def _by_students_t(
+    solution: Solution,
+    forecast: Forecast,
+    spread: RemlCovariance,
+    ci_prob: float,
+    rng: np.random.Generator,
+) -> pd.DataFrame:
+    """The error of the mean plus the scatter about it, with Satterthwaite's degrees of freedom."""
+    mean, seed = mean_quantity(solution, forecast), rng.integers(2**63)
+    # One call draws each new group once.
+    calls, fewer = (_POINTS, _POINTS_FOR_SLOPE) if forecast.new_groups else (1, 1)
+    count = np.clip(MOST_DRAWN // forecast.size, _POINTS, _POINTS * _MOST_REPEATS) // calls
+    sampler = forecast.sampler(int(count))
+
+    def variance(x: Array, calls: int) -> Array:
+        point, same = solution.problem.parameters.values(x), np.random.default_rng(seed)
+        return np.vstack([forecast.draw(sampler, point, same) for _ in range(calls)]).var(0)
+
+    scatter = variance(solution.x, calls)
+    correction = scatter / variance(solution.x, fewer)
+    df = spread.degrees(mean.term, lambda x: correction * variance(x, fewer))
+    estimate, se = mean.read(spread)[:2]
+    sd, line = np.sqrt(se**2 + scatter), np.full(forecast.size, np.inf)
+    interval = wald_interval(estimate, sd, (-line, line), ci_prob, df)
+    untestable = np.zeros(forecast.size), np.zeros(forecast.size)
+    return table(mean.labels, estimate, sd, interval, untestable)
 
 
 def _centre(solution: Solution, forecast: Forecast, draws: Array) -> tuple[Array, Array | bool]:

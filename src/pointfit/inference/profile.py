@@ -19,6 +19,7 @@ from pointfit.diagnose.weak_profile import BetterPoint
 from pointfit.errors import FitError, ModelError
 from pointfit.inference import methods
 from pointfit.inference.axis import Axis
+from pointfit.inference.effect_draws import with_effects_redrawn
 from pointfit.inference.quantities import Quantity, resolve
 from pointfit.inference.shortcut import direct_ends, has_shortcut
 from pointfit.inference.tracing import End, Path
@@ -228,7 +229,7 @@ class Profile(Uncertainty):
                 )
                 place_at_depth = interpolate.make_interp_spline(depths[rising], places[rising], k=1)
                 x[:, j] = place_at_depth(trace.axis.sign * noise[:, j] / trace.axis.unit)
-        return solution.on_constraints(x)
+        return with_effects_redrawn(solution, solution.on_constraints(x), rng, is_normal=False)
 
     def distance(self, quantities: list[Quantity], targets: Array) -> tuple[float, int]:
         """The likelihood ratio, which is the profile's own measure of distance."""

@@ -48,9 +48,10 @@ def to_arviz(
 ) -> xr.DataTree:
     """Independent draws from the fit's approximation, as one chain that ArviZ and PyMC accept.
 
-    The draws are normal on the unconstrained scale, so they respect every support. A value on a
-    boundary stays there, and an unidentified one is NaN. With a bootstrap, they are its refits.
-    A fit that was loaded without its model gives the draws in its file.
+    The draws are normal on the unconstrained scale, so they respect every support; integrated
+    effects are normal given the rest. A value on a boundary stays there, and an unidentified one
+    is NaN. With a bootstrap, they are its refits. A fit that was loaded without its model gives
+    the draws in its file.
 
     Parameters
     ----------

@@ -138,13 +138,21 @@ class Forecast:
                 )
 
     @cached_property
+    def _transform(self) -> object:
+        if self._own is None:
+            return None
+        with building():
+            return _default_transform(self._source.owner.op, self._source)
+
+    @property
     def period(self) -> float:
         """One turn, if PyMC takes the distribution's support for a circle; else 0."""
-        if self._own is None:
-            return 0.0
-        with building():
-            transform = _default_transform(self._source.owner.op, self._source)
-        return 2 * np.pi if isinstance(transform, CircularTransform) else 0.0
+        return 2 * np.pi if isinstance(self._transform, CircularTransform) else 0.0
+
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether PyMC takes the distribution's support for the whole line."""
+        return self._own is not None and not self._own.is_discrete and self._transform is None
 
     def labels(self, shape: tuple[int, ...]) -> list[str]:
         """New rows go by their positions; all else keeps the model's coordinates."""
