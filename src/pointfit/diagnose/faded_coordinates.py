@@ -29,8 +29,7 @@ def judge_faded(profile: WeakProfile) -> Faded:
     found = Faded(np.zeros(len(weak)), np.zeros(len(weak), bool))
     places = np.searchsorted(restricted.free, weak)
     links = sparse.csr_array(profile.hessian)[places][:, places]
-    is_faded = np.abs(links.diagonal()) * profile.unit[weak] ** 2 < profile.fallen
-    is_open = is_faded & ~profile.is_log[weak] & (not restricted.constraints)
+    is_open = profile.is_faded & (not restricted.constraints)
     earlier = abs(sparse.tril(links, -1, format="csr")).sign()
     for _ in range(_MOST_SETS):
         chosen = np.flatnonzero(is_open & (earlier @ is_open == 0))

@@ -46,7 +46,7 @@ def classify(profile: WeakProfile) -> Geometry | None:
     closed: dict[int, Array] = {}  # the direction of each that falls on both sides, by its place
     steep: list[int] = []  # those that do so at once
     untraced, reach = np.zeros(len(profile.x)), np.inf
-    is_open = np.ones(len(weak), bool)
+    is_open, is_aliased = np.ones(len(weak), bool), np.zeros(len(weak), bool)
     if len(weak) > _MOST_TRACED or isinstance(profile.ascent.quadratic, SparseQuadraticModel):
         signs, is_idle = judge_faded(profile)
         is_open, idle = (signs == 0) & ~is_idle, weak[is_idle]
@@ -55,7 +55,7 @@ def classify(profile: WeakProfile) -> Geometry | None:
         untraced[idle] = rng.uniform(0.5, 1, len(idle)) * profile.unit[idle]
     for turn, place in enumerate(np.flatnonzero(is_open).tolist()):
         j, is_brief = weak[place], turn >= _MOST_TRACED
-        direction = profile.direction(np.eye(1, len(weak), place)[0])
+        direction = profile.along(place)
         up, down = profile.sides(j, direction, is_brief)
         log.debug("coordinate %d: upwards %s, downwards %s", j, *map(_in_words, (up, down)))
         reach = min(reach, up.reach, down.reach) if profile.is_log[j] else reach
@@ -63,6 +63,7 @@ def classify(profile: WeakProfile) -> Geometry | None:
         level, other = (up, down) if up.is_level else (down, up)
         is_blocked = is_curved[place] and (up.is_blocked or down.is_blocked)
         if other.is_level or is_blocked or (level.is_level and profile.ends_in_a_jump(j, other)):
+            is_aliased[place] = not profile.is_faded[place]
             found.ridges.append(np.empty(0) if is_brief else direction)
             found.witnesses += [] if is_brief else up.witnesses + down.witnesses
             untraced += is_brief * rng.uniform(0.5, 1) * profile.unit[j] * direction
@@ -94,7 +95,7 @@ def classify(profile: WeakProfile) -> Geometry | None:
     if not found.limits:
         return found
     found.recession = _without_drift(profile, profile.direction(moves))
-    found.unforced = _unforced(profile, found.recession)
+    found.unforced = _unforced(profile, found.recession, ~is_aliased)
     if (is_curved & (signs != 0)).any() or profile.restricted.constraints:
         pace = min(_CURVED_PACE, reach / (2 * tol.TO_THE_LIMIT))
         found.curve = _follow(profile, moves * np.where(is_curved & profile.is_log[weak], pace, 1))
@@ -143,13 +144,16 @@ def _without_drift(profile: WeakProfile, recession: Array) -> Array:
     return profile.restricted.push_forward(profile.x, recession[profile.restricted.free])
 
 
-def _unforced(profile: WeakProfile, recession: Array) -> Array:
-    """Coordinates that could head the other way instead, by linear programs on the scores."""
-    objective, weak, unit = profile.restricted.objective, profile.weak, profile.unit
+def _unforced(profile: WeakProfile, recession: Array, may_move: Array) -> Array:
+    """Coordinates that could head the other way instead, by linear programs on the scores.
+
+    Only the weak ones that `may_move` take part: an aliased one could carry others anywhere.
+    """
+    objective, weak, unit = profile.restricted.objective, profile.weak[may_move], profile.unit
     is_small = 2 <= len(weak) <= _MOST_SIGNS and len(profile.x) <= _MOST_COORDINATES
     if not is_small or profile.is_log[weak].any() or len(objective.latent.coordinates):
         return np.empty(0, int)
-    directions = (profile.direction(moves) for moves in np.diag(unit[weak]))
+    directions = (profile.direction(moves) for moves in np.diag(unit[profile.weak])[may_move])
     basis = np.column_stack([_without_drift(profile, direction) for direction in directions])
     heading, nearer = (recession / unit)[weak], profile.x - _NOT_UNDERFLOWED * recession
 

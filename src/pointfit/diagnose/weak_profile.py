@@ -5,6 +5,7 @@ the climb was not finished, and `BetterPoint` is raised.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -96,6 +97,28 @@ class WeakProfile:
         step[np.searchsorted(self.restricted.free, self.weak)] = moves
         step[others] = self.ascent.quadratic.solve((self.hessian @ step)[others])
         return self.restricted.push_forward(self.x, step)
+
+    def along(self, place: int) -> Array:
+        """The `direction` of one weak coordinate. If it has not faded, those that have follow it.
+
+        Left behind, they would be carried back from their limits, and a ridge would seem to end.
+        """
+        moves = np.eye(1, len(self.weak), place)[0]
+        direction, follows = self.direction(moves), self.is_faded
+        if self.is_faded[place] or self.is_log[self.weak[place]] or not follows.any():
+            return direction
+        at = np.searchsorted(self.restricted.free, self.weak[follows])
+        pulls = (self.hessian @ direction[self.restricted.free])[at]
+        curvatures = -self.hessian.diagonal()[at]
+        moves[follows] = np.divide(pulls, curvatures, out=np.zeros(len(at)), where=curvatures > 0)
+        return self.direction(moves)
+
+    @cached_property
+    def is_faded(self) -> Array:
+        """For each weak coordinate: whether it is on a linear scale, with no curvature left."""
+        curvatures = self.hessian.diagonal()[np.searchsorted(self.restricted.free, self.weak)]
+        is_level = np.abs(curvatures) * self.unit[self.weak] ** 2 < self.fallen
+        return is_level & ~self.is_log[self.weak]
 
     def drift(self, step: Array) -> Array:
         """How far a step moves each regular coordinate, in its conditional standard error."""

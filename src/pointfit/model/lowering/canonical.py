@@ -146,7 +146,9 @@ def spellings(
 
 
 def respelt(var: Variable, parts: dict[Variable, Part]) -> Variable:
-    known = (own for own in ancestors([var]) if lower_factor(own) is own)
+    known: list[Variable] = [
+        own for own in ancestors([var]) if own.owner and lower_factor(own) is own
+    ]
     factors = {through(own.owner.inputs[0]): own for own in known}
 
     def swap(old: Variable, new: Variable) -> Variable:
