@@ -276,8 +276,10 @@ def test_the_probe_finds_a_tail_that_the_proposals_never_reach():
     assert "seldom reach" in next(gaps(coverage(trial, 1)))
 
 
-def test_one_ratio_that_dwarfs_the_rest_has_the_worst_tail():
-    assert pareto_k(np.append(np.random.default_rng(0).normal(size=1000), 1e300)) == np.inf
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("largest", [[1e300], [9.0] * 500])
+def test_a_tail_that_cannot_be_fitted_counts_as_the_worst(largest):
+    assert pareto_k(np.append(np.random.default_rng(0).normal(size=1000), largest)) == np.inf
 
 
 def test_the_worst_of_many_coordinates_is_found():

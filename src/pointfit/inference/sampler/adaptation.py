@@ -154,9 +154,10 @@ def pareto_k(log_ratios: Array) -> float:
     if np.ptp(finite) < tol.EXACT_APPROXIMATION:
         return 0.0
     try:
-        return float(array_stats.psislw(-finite)[1])
-    except ValueError:  # one ratio dwarfs the rest, which ArviZ then takes to be equal
+        shape = float(array_stats.psislw(-finite)[1])
+    except ValueError:  # the largest ratios are tied
         return np.inf
+    return np.inf if np.isnan(shape) else shape
 
 
 def improved(mixture: StudentMixture, trial: Trial, may_split: bool) -> StudentMixture:
