@@ -178,18 +178,6 @@ def test_a_panel_keeps_its_units_and_takes_new_times():
     assert_allclose(found, expected[:, :4].ravel())
 
 
-def test_a_covariance_between_rows_is_taken_between_the_new_ones():
-    with pm.Model():
-        process = pm.gp.Marginal(
-            mean_func=pm.gp.mean.Constant(pm.Flat("c")), cov_func=pm.gp.cov.ExpQuad(1, 1.0)
-        )
-        process.marginal_likelihood("y", pm.Data("X", z[:, None]), y, 1.0)
-        fit = pf.fit(starts=1)
-    weights = np.linalg.solve(np.exp(-((z - z[:, None]) ** 2) / 2) + np.eye(40), np.ones(40))
-    found = pf.predict(fit, {"X": NEW[:, None]})
-    assert_allclose(found["estimate"], [weights @ y / weights.sum()] * 3, 1e-5)
-
-
 def test_a_mean_that_does_not_exist_is_not_simulated():
     with pm.Model():
         pm.HalfCauchy("y", pm.HalfFlat("s"), observed=np.abs(z))

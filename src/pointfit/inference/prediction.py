@@ -17,6 +17,7 @@ from pointfit.inference import methods
 from pointfit.inference.averaging import MOST_DRAWN, SimulatedMean, has_no_mean
 from pointfit.inference.covariance import Covariance, chosen
 from pointfit.inference.draws import require_room
+from pointfit.inference.kriging import kriged
 from pointfit.inference.quantities import Quantity
 from pointfit.inference.uncertainty import Uncertainty, critical_value, table, wald_interval
 from pointfit.model.facts.angles import nearest_turn
@@ -94,10 +95,13 @@ def predict(
                 "would change nothing. A covariate must be a pm.Data container to be replaced."
             )
         drawn = problem.graph.observed if kind == "observation" else ()
-        return [
-            (_observations if own.name in drawn else _means)(solution, own, using, ci_prob, rng)
-            for own in forecasts
-        ]
+
+        def tabulated(own: Forecast) -> pd.DataFrame:
+            found = kriged(solution, rows, own, using, ci_prob, own.name in drawn)
+            by_itself = _observations if own.name in drawn else _means
+            return by_itself(solution, own, using, ci_prob, rng) if found is None else found
+
+        return list(map(tabulated, forecasts))
 
     with progress("Predicting", True), reading_data():
         if design is None or data is None:

@@ -54,7 +54,8 @@ class Forecast:
         while self._own is not None and passes_through(self._source.owner):
             self._source = self._source.owner.inputs[0]  # left on top by a `pymc.dims` model
         self.is_multivariate = self._own is not None and self._source.owner.op.ndim_supp > 0
-        self.shape, self._new_axes, self.reads_data = self._checked_shape()
+        self.distribution = None if self._own is None else self._source.owner.op
+        self.shape, self.new_axes, self.reads_data = self._checked_shape()
         self.size = math.prod(self.shape)
         if self._own is not None and table.given:
             self._require_valid_parameters()
@@ -112,6 +113,12 @@ class Forecast:
             shape[axis] = next(lengths, None) or values.shape(rows.rewritten(self._own.data))[axis]
         return tuple(shape), list(new_axes), reads_data
 
+    @property
+    def parameters(self) -> list[Variable]:
+        """Those of the distribution, for the new rows."""
+        source, rows = self._traced(self.graph.centred(self._source, self.new_groups))
+        return [rows.rewritten(p) if rows.new_axes(p) else p for p in parameters_of(source)]
+
     def _require_valid_parameters(self) -> None:
         """The formula for a mean has none of the checks that the density has."""
         table, value = self._table, pt.tensor(dtype=self._source.type.dtype, shape=self.shape)
@@ -157,7 +164,7 @@ class Forecast:
     def labels(self, shape: tuple[int, ...]) -> list[str]:
         """New rows go by their positions; all else keeps the model's coordinates."""
         declared = enumerate(self.graph.dims.get(self.name, ()))
-        dims = tuple(None if axis in self._new_axes else dim for axis, dim in declared)
+        dims = tuple(None if axis in self.new_axes else dim for axis, dim in declared)
         dims += (f"{self.name}_dim",) * (len(shape) - len(dims))  # Bambi's name for the classes
         return Axes.of(self.name, shape, dims, self.binding.coords).labels
 

@@ -56,6 +56,16 @@ class NewTable:
         kept = {copy: self.fitted.inputs[var] for var, copy in self.copies.items()}
         return new.with_inputs(responses | kept)
 
+    def after_the_fitted(self, picks: Array) -> "NewTable":
+        """The fitted rows, followed by some of these."""
+        given = self.given - self._responses.keys()
+        data = {self._names[var]: self.binding.inputs[var] for var in given}
+        for var, axis in self.seeds:
+            if var in given:
+                parts = self.fitted.inputs[var], np.take(self.binding.inputs[var], picks, axis)
+                data[self._names[var]] = np.concatenate(parts, axis)
+        return NewTable(self.fitted, data, self.point)
+
     def _seed(self, var: Variable) -> list[Axis]:
         """Which axis of an input is its rows, if it has any."""
         axes = axis_map(self.fitted.graph)
