@@ -105,6 +105,11 @@ def enough_groups(fit: Fit) -> str | None:
             "needs independent groups, and under REML the coefficients link all the rows. Fit "
             'without REML, or use pf.covariance(fit, "jackknife").'
         )
+    if groups == 1:
+        return (
+            "needs more groups than parameters, and finds only one: the effects are crossed or "
+            "linked, or reach the rows through a recursion or another term that is not row-wise."
+        )
     return (
         "needs more groups than parameters. "
         f"Too few independent groups: {groups}, for {size} parameters."
