@@ -34,7 +34,8 @@ def build(spec: bambi.Model) -> tuple[pm.Model, Design]:
     parent = spec.conditional_parameters[spec.family.likelihood.parent]
     # The frame of a design has lost the rows that `dropna` dropped.
     own = parent.design.common or parent.design.group or parent.design.response
-    design = Design(own.data.reset_index(drop=True))
+    in_order = [column for column in spec.data if column in own.data]  # formulae's order varies
+    design = Design(own.data[in_order].reset_index(drop=True))
     # The frame's own labels, so that a column of it matches as `weights` or `cluster`.
     is_usable = (labels := own.data.index).is_unique and labels.nlevels == 1
     coords = {**response.coords, ROWS: labels if is_usable else np.arange(len(labels))}
