@@ -171,4 +171,5 @@ REFUSED_SHIFT = 1.0  # SE up to which an error that cannot be removed is only a 
 HARMLESS_GAP = 0.1  # nats by which it may change the log-likelihood without being added back
 RULES_AGREE = 0.02  # SE and nats within which a quadrature rule is as good as a finer one
 HESSIAN_OF_A_COARSER_RULE = 0.02  # relative error up to which a large model keeps it; 1% in an SE
+WEAK_SCALE = 4.0  # root of the deviance 2 SE above a log scale, from which it is not drawn normal
 NEGLIGIBLE_STATE = 1e-14  # posterior probability of a value that a sum may leave out

@@ -9,6 +9,7 @@ traversal, and the rest move the mode of their nearest anchor linearly.
 import numpy as np
 from scipy import sparse
 
+import pointfit.tolerances as tol
 from pointfit.diagnose.solution import Solution
 from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.types import Array, summing_matrix
@@ -19,8 +20,7 @@ _WORK = 4e9  # floating-point operations for all their solves
 _FACTORS = 10  # factorisations that a solve is worth
 _NEAR = 0.01  # change in a log variance of the effects, within which no other anchor is needed
 _PROBES = 4  # random directions along which the slopes of the modes are compared
-_TOO_DEEP = 4.0  # root of the deviance at 2 SE, from which a scale is far from normal
-_DEEPEST = 5.0  # and up to which it is then traced
+_DEEPEST = 5.0  # root of the deviance, up to which a weak scale is traced
 _LOG_STEP = 0.25
 
 
@@ -79,7 +79,7 @@ def _limit_scales(solution: Solution, latent: LaplaceMarginal, points: Array) ->
         return np.inf if np.isnan(fall) else float(np.sqrt(2 * max(fall, 0)))
 
     for i, unit in zip(outer, alone, strict=True):
-        if not np.isfinite(latent.strides[i]) or depth(i, 2 * unit) < _TOO_DEEP:
+        if not np.isfinite(latent.strides[i]) or depth(i, 2 * unit) < tol.WEAK_SCALE:
             continue
         gaps, depths = [0.0], [0.0]
         while depths[-1] < _DEEPEST and gaps[-1] < _DEEPEST * unit:
