@@ -69,6 +69,10 @@ def centred_process(rng):
     counts(rng, pm.MvNormal("u", pm.Flat("b") * rng.normal(size=N), covariance()))
 
 
+def known_covariance(rng):
+    counts(rng, pm.HalfFlat("s") * pm.MvNormal("u", np.zeros(N), 0.6**LAGS))
+
+
 def white_process(rng):
     f = pt.linalg.cholesky(covariance()) @ pm.Normal("u", shape=N)
     counts(rng, f[:30], 30)
@@ -100,6 +104,7 @@ MODELS = [
     correlated_in_groups,
     correlated_responses,
     centred_process,
+    known_covariance,
     white_process,
     process_with_outliers,
     two_processes_and_intercepts,

@@ -94,7 +94,8 @@ def factorisations(var: Variable, values: Evaluator) -> list[Factorised]:
     """Each large Cholesky factor that `var` reads through quadratic forms or its determinant."""
 
     def inputs(own: Variable) -> list[Variable]:
-        return value_inputs(own) if values.varies(own) else []
+        is_padded = node_of(own, DimShuffle) is not None  # as a factor of a known matrix may be
+        return value_inputs(own) if values.varies(own) or is_padded else []
 
     factors = (own for own in walk([var], inputs) if node_of(own, Cholesky) is not None)
     if not any(values.shape(factor)[-1] > SMALL_MATRIX for factor in factors):
