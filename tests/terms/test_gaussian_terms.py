@@ -200,3 +200,10 @@ def test_a_determinant_far_below_the_smallest_double_keeps_its_digits(rng):
         fit = pf.fit()
     lagged = links @ y  # the determinant is 1 - rho^120, so this is least squares
     assert fit.estimate["rho"] == pytest.approx(lagged @ y / (lagged @ lagged), 1e-6)
+
+
+def test_a_matrix_past_the_limit_is_refused(rng, monkeypatch):
+    monkeypatch.setattr(matrices, "_LARGEST", 20)
+    with pm.Model(), pytest.raises(pf.ModelError, match="dense matrix of 40 rows"):
+        process(rng)
+        pf.fit()

@@ -21,11 +21,13 @@ from pointfit.report.export import DATA_GROUPS, data_groups, drawn_groups, requi
 from pointfit.report.revival import OWN_DATA, revive, snapshot, tuples_in
 from pointfit.report.summary import require_fit
 from pointfit.result import Description, Fit, Mode
+from pointfit.terms.gaussian import covariances_in
 
 _TABLES = ("estimate", "se", "lower_bound", "upper_bound")
 _SCALARS = ("objective", "loglik", "logp", "nobs", "df", "status")
 _LARGEST_DETERMINISTIC = 100_000  # values; a larger one would make up most of the file
 _DRAWN_VALUES = 5_000_000  # 40 MB of draws
+_FACTORING, _FEWEST_DRAWS = 3e10, 100  # each draw of a latent process takes the cube of its size
 _USUAL_DRAWS = 4000
 _MODE = "local_maximum"
 
@@ -52,7 +54,8 @@ def save(
         Keep Deterministics of up to 100,000 values. One with a value for each row can give away
         the data.
     draws : int, optional
-        How many draws to keep for `to_arviz`. By default 4,000, or fewer if they would pass 40 MB.
+        How many draws to keep for `to_arviz`. By default 4,000, or fewer if they would pass 40 MB
+        or each needs a large factorisation.
     """
     require_fit(fit, "pf.save")
     if draws is not None:
@@ -94,7 +97,10 @@ def _fresh_groups(
     usual = {*usual_names(solution.problem), *(design.needed if design else ())}
     drawn = [name for name in names if name in usual]
     size = max(sum(fit.estimate[name].size for name in drawn), len(solution.x), 1)
-    count = draws or int(np.clip(_DRAWN_VALUES // size, 1, _USUAL_DRAWS))
+    terms = map(solution.problem.quantity, drawn)
+    work = sum(own.size**3 for term in terms for own in covariances_in(term))
+    most = np.clip(_FACTORING // (work + 1), _FEWEST_DRAWS, _USUAL_DRAWS)
+    count = draws or int(np.clip(_DRAWN_VALUES // size, 1, most))
     # A fit with no usable approximation is still worth keeping; to_arviz says what is missing.
     with suppress(ModelError):
         groups |= drawn_groups(fit, None, count, drawn)

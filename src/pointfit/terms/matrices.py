@@ -8,6 +8,7 @@ from pytensor.graph.basic import Variable
 from scipy import sparse
 from scipy.linalg import lapack
 
+from pointfit.errors import ModelError
 from pointfit.model.evaluation.evaluator import through
 from pointfit.model.lowering.matrices import gram_factor
 from pointfit.numerics.types import Array, Derivatives, Matrix, dense
@@ -17,6 +18,7 @@ from pointfit.terms.route import Context
 from pointfit.terms.rowwise import RowTerm
 from pointfit.terms.threads import in_parallel
 
+_LARGEST = 10_000  # rows of a matrix, whose derivatives then take several gigabytes
 _FEWEST_TO_SAMPLE = 800  # rows of a matrix
 _BLOCK = 2**16  # entries whose slopes are found at once, within the cache
 _CHECKED = 20  # entries of the diagonal
@@ -33,6 +35,11 @@ class Covariances:
     def __init__(self, context: Context, var: Variable) -> None:
         *batch, self.size, _ = context.values.shape(var)
         self.count, self.var = int(np.prod(batch)), var
+        if self.size > _LARGEST:
+            raise ModelError(
+                f"The model factors a dense matrix of {self.size:,} rows, and the limit is "
+                f"{_LARGEST:,}. Use a basis such as pm.gp.HSGP, or a sparse precision."
+            )
         self._below = np.tri(self.size, dtype=bool)
         own, self.positions = context.narrowed(var)
         stack = np.broadcast_to(self._below, (*batch, self.size, self.size))
