@@ -30,7 +30,7 @@ from pointfit.inference.draws import (
     posterior_problem,
 )
 from pointfit.inference.nesting import require_comparable
-from pointfit.inference.sampler.routes import log_normaliser
+from pointfit.inference.sampler.routes import log_normaliser, other_modes
 from pointfit.inference.sampler.target import Target
 from pointfit.inference.sampler.tree import posterior_groups
 from pointfit.maximisation import refit
@@ -168,8 +168,8 @@ def log_evidence(
             return Evidence(*log_normaliser(Target(fit, solution), draws, generator(random_seed)))
         posterior = solution.problem.with_request(jacobian=True)
         peaks: list[Solution] = []
-        for mode in fit.modes:
-            at_mode = refit(posterior, _start(solution, mode), solution.initial)
+        for start in [*(_start(solution, mode) for mode in fit.modes), *other_modes(fit, solution)]:
+            at_mode = refit(posterior, start, solution.initial)
             peak = at_mode.solution("The evidence")
             if at_mode.status != "regular" or peak.is_kinked:
                 raise ModelError(

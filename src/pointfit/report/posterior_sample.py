@@ -53,6 +53,12 @@ def sample_posterior(
         groups["log_likelihood"] = with_sample_coords(xr.concat(by_chain, "chain"))
     if problems := groups["sample_stats"].attrs["problems"]:
         warnings.warn(f"The draws from NUTS may be wrong: {problems}.", stacklevel=2)
+    if groups["sample_stats"].attrs["has_more_modes"]:
+        warnings.warn(
+            "The posterior has more modes than can be listed, and the draws are from some of them. "
+            "If they differ only in signs or labels, what does not depend on those is still right.",
+            stacklevel=2,
+        )
     groups |= data_groups(problem)
     tree = xr.DataTree.from_dict({name: without_slashes(own) for name, own in groups.items()})
     tree.attrs["method"] = groups["posterior"].attrs["method"]

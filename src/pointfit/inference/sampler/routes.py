@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pointfit.tolerances as tol
+from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError
+from pointfit.inference import methods
 from pointfit.inference.draws import require_room
 from pointfit.inference.sampler.adaptation import Probe, Trial, adapt, improved
 from pointfit.inference.sampler.diagnostics import Run, coverage, gaps, mixing, objections
@@ -16,10 +18,11 @@ from pointfit.inference.sampler.independence import IndependenceSampler
 from pointfit.inference.sampler.mixture import Component, StudentMixture
 from pointfit.inference.sampler.nuts import nuts
 from pointfit.inference.sampler.tails import require_proper
-from pointfit.inference.sampler.target import Peak, Target
+from pointfit.inference.sampler.target import MOST_MODES, Peak, Target
 from pointfit.numerics.types import Array
 from pointfit.objective.effects import GeneralEffects
 from pointfit.objective.loadings import reads
+from pointfit.result import Fit
 from pointfit.terms.general import GeneralTerm
 
 _MOST_PROPOSED = 300  # coordinates; no proposal can be adapted in more
@@ -107,6 +110,29 @@ def _fast(proposal: Proposal, shape: tuple[int, int], rng: np.random.Generator) 
     return Rejection("; ".join(problems), sampler.points(heaviest))
 
 
+def other_modes(fit: Fit, solution: Solution) -> list[Array]:
+    """The posterior's modes besides the fit's best, where the sampler could look for them."""
+    problem = solution.problem
+    if problem.objective.traits.is_concave or not 0 < len(solution.smooth.free) <= _MOST_PROPOSED:
+        return []
+    try:
+        methods.POSTERIOR_SAMPLE.check(fit)
+    except ModelError:
+        return []
+    target = Target(fit, solution)
+    peaks = checked_peaks(target)
+    _require_all_modes(target)
+    return [target.surface.point(own.z) for own in peaks[1:]]
+
+
+def _require_all_modes(target: Target) -> None:
+    if target.has_more_modes:
+        raise ModelError(
+            f"The evidence sums over the posterior's modes, and there are over {MOST_MODES}. "
+            "Choose priors that allow only one sign or labelling, or use BIC from pf.compare."
+        )
+
+
 def log_normaliser(
     target: Target, draws: int, rng: np.random.Generator
 ) -> tuple[float, float, float]:
@@ -116,6 +142,7 @@ def log_normaliser(
         raise ModelError(
             f"Importance sampling needs from 1 to {_MOST_PROPOSED} parameters that are not effects."
         )
+    _require_all_modes(target)
     sampler, mixture, _, rays = adapted_proposal(target, peaks, [], rng)
     density, problems = partial(sampler.unbiased_density, rng=rng), list[str]()
     for _ in range(_ATTEMPTS):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError
 from pointfit.inference.propriety import posterior_mode
 from pointfit.inference.sampler.batches import values_at
+from pointfit.inference.sampler.symmetries import reflections
 from pointfit.numerics.newton import trust_region_newton
 from pointfit.numerics.quadratic import DenseQuadraticModel
 from pointfit.numerics.types import Array
@@ -26,11 +27,13 @@ MOST_DENSE = 2000  # coordinates that are whitened jointly, not one by one
 _NO_SPREAD = 100  # the widest scale over that given to a coordinate with no error
 _JITTER = 1e-13  # on a unit diagonal, so that rounding cannot fail the Cholesky factor
 _NEAR_ENOUGH, _MOST_STEPS = 1e-4, 40  # Newton's decrement and steps; a proposal needs no more
-_MOST_LABELS, _MOST_MODES = 4, 24  # components whose relabellings are listed, and all modes
+_MOST_LABELS, MOST_MODES = 4, 64  # components whose relabellings are listed, and all modes
+_MOST_COMPONENTS = 30  # for which one relabelling is tried, to tell that there are too many
 _NEGLIGIBLE = 15.0  # nats by which a mode's mass is below the largest
 _SMOOTHING_STEPS, _MOST_WIDENING = 8, 3.0  # and the factor by which one of them may widen an axis
-_OUTWARDS = 2 * 1.25 ** np.arange(32)  # SE along a line, at which other modes are looked for
-_MOST_RISES, _LINE_WORK = 3, 1e10  # that are climbed; and the points times a Hessian's work
+# SE along a line, at which other modes are looked for; the last is about a million
+_OUTWARDS = 2 * np.cumprod([1, *[1.25] * 31, *[1.5] * 16])
+_MOST_RISES, _LINE_WORK = 3, 1.5e10  # climbed in vain; and the points times a Hessian's work
 _LADDER = 2.0 ** np.arange(-20, 21)  # multiples of a doubtful scale, at which it is tried
 
 
@@ -84,6 +87,7 @@ class Target:
     """`surface` is the posterior of all but the effects, over its free coordinates z.
 
     The density is zero outside `limits`, which are finite only where a prior is improper.
+    `has_more_modes` says that `peaks` met modes with mass that it could not list.
     """
 
     def __init__(self, fit: Fit, solution: Solution, keep_dropped: bool = True) -> None:
@@ -93,6 +97,7 @@ class Target:
         self.size = len(self.surface.free)
         self.latent = self.problem.objective.latent.coordinates
         self.limits = np.full((2, self.size), np.inf) * [[-1], [1]]
+        self.has_more_modes = False
         self._is_smooth = not self.mode.is_kinked and self.mode.maximum.is_regular
 
     def lift(self, z: Array) -> Array:
@@ -115,25 +120,51 @@ class Target:
         if self.problem.objective.traits.is_concave:
             return found
 
-        def add(x: Array) -> None:
-            if len(found) < _MOST_MODES and all(own.squares(x[free]) > 1 for own in found):
-                peak = self._climbed(x[free])
-                if peak and all(own.squares(peak.z) > 1 for own in found):
-                    found.append(peak)
+        def is_new(z: Array) -> bool:
+            return all(own.squares(z) > 1 for own in found)
+
+        def add(z: Array, copy: Peak | None = None) -> bool:
+            """`copy` serves where there is no smooth mode to climb to."""
+            if self.has_more_modes or not is_new(z):
+                return False
+            peak, top = self._climbed(z) or copy, max(own.log_mass for own in found)
+            if not (peak and is_new(peak.z) and peak.log_mass > top - _NEGLIGIBLE):
+                return False
+            if len(found) < MOST_MODES:
+                found.append(peak)
+                return True
+            self.has_more_modes = bool(peak.log_mass > top + np.log(tol.MISSED_MASS))
+            return False
 
         for mode in self.fit.modes[1:]:
             with suppress(ModelError):  # a mode at a limit, which has no ordinary point
-                add(self._placed({str(name): own.values for name, own in mode.estimate.items()}))
+                add(self._placed({str(n): own.values for n, own in mode.estimate.items()})[free])
+        failures = 0
         for z in self._rises(first):
-            add(self.surface.point(z))
-        for peak in found:  # which grows, until it is closed under relabelling
-            for x in self._relabelled(peak):
-                add(x)
+            if not add(z) and (failures := failures + 1) == _MOST_RISES:
+                break
+        steps = [own.z - first.z for own in found[1:]]
+        signs = reflections(self.problem.parameters, list(self.problem.visible), free)
+        for peak in found:  # which grows, until it is closed under all three moves
+            for z in self._relabelled(peak, range(2, _MOST_LABELS + 1)):
+                add(z)
+            for at, value in self._about_as_high(peak.z * signs, peak):
+                z = peak.z * signs[at]
+                add(z, None if self._is_smooth else Peak(z, signs[at, :, None] * peak.root, value))
+            # Parts of a model that each have several modes have them in every combination.
+            moved = peak.z + np.reshape(steps, (-1, self.size))
+            for at, _ in self._about_as_high(moved, peak):
+                add(moved[at])
+        for z in self._relabelled(first, range(_MOST_LABELS + 1, _MOST_COMPONENTS + 1)):
+            other = self._climbed(z)
+            if other and is_new(other.z) and other.log_mass > first.log_mass - _NEGLIGIBLE:
+                self.has_more_modes = True
+                break
         level = max(own.log_mass for own in found) - _NEGLIGIBLE
         return [own for own in found if own is first or own.log_mass > level]
 
     def _rises(self, peak: Peak) -> Array:
-        """The highest points at which the density rises again, along lines through the peak.
+        """The points at which the density rises again on lines through the peak, highest first.
 
         The search for a maximum need not find every lower mode, and a posterior must have them.
         """
@@ -146,7 +177,7 @@ class Target:
         heights = values_at(objective, self.lift(z)).reshape(len(_OUTWARDS), -1)
         is_top = (heights[1:-1] > heights[:-2] + 1) & (heights[1:-1] > heights[2:] + 1)
         tops = len(lines) + np.flatnonzero(is_top)
-        return z[tops[np.argsort(-heights.ravel()[tops])[:_MOST_RISES]]]
+        return z[tops[np.argsort(-heights.ravel()[tops])]]
 
     def _first_peak(self) -> Peak:
         z = self.surface.origin[self.surface.free]
@@ -207,30 +238,33 @@ class Target:
         values = self.problem.natural(self.surface.point(z))
         return {name: values[name] for name in self.problem.visible}
 
-    def _relabelled(self, peak: Peak) -> Iterator[Array]:
+    def _relabelled(self, peak: Peak, counts: range) -> Iterator[Array]:
         """Points with two labels swapped, on every axis of one length, that are about as high.
 
         The search reports only some of the modes of a mixture, since they are all one fit.
         """
         axes = self.problem.parameters.axes
         lengths = {n for name in self.problem.visible for n in axes[name].shape}
-        for length in sorted(lengths & set(range(2, _MOST_LABELS + 1))):
+        for length in sorted(lengths & set(counts)):
             naturals = self.naturals(peak.z)
-            for a, b in combinations(range(length), 2):
+            labels = range(length)
+            for a, b in combinations(labels, 2) if length <= _MOST_LABELS else pairwise(labels):
                 order, swapped = np.arange(length), {}
                 order[[a, b]] = b, a
                 for name, value in naturals.items():
                     for axis in np.flatnonzero(np.array(value.shape) == length):
                         value = swapped[name] = np.take(value, order, axis)
                 with suppress(ModelError):  # as for an ordered vector
-                    x = self._placed(swapped)
-                    if self._might_be_mode(x[self.surface.free], peak):
-                        yield x
+                    z = self._placed(swapped)[self.surface.free]
+                    if self._about_as_high(z[None], peak):
+                        yield z
 
-    def _might_be_mode(self, z: Array, peak: Peak) -> bool:
-        """Whether it is far above the parabola of the peak, and a valley lies between them."""
-        there, middle = self.values(np.array([z, (z + peak.z) / 2]))
-        return bool(there > middle and there > peak.value - peak.squares(z) / 4)
+    def _about_as_high(self, z: Array, peak: Peak) -> list[tuple[int, float]]:
+        """The rows beyond a valley and far above the peak's parabola, with their values."""
+        there = self.values(z)
+        rows = np.flatnonzero(there > peak.value - peak.squares(z) / 4)
+        rows = rows[there[rows] > self.values((z[rows] + peak.z) / 2)]
+        return [(int(at), float(there[at])) for at in rows]
 
     def is_relabelling(self, peak: Peak, of: Peak) -> bool:
         """Whether it is as high, and some variable has the same values in another order."""

@@ -66,6 +66,7 @@ def posterior_groups(
     stats = xr.Dataset({name: (SAMPLE_DIMS, own) for name, own in run.stats.items()})
     stats.attrs |= {"method": run.method, "reason": found.reason} | run.diagnostics
     stats.attrs |= {"problems": "; ".join(run.problems), "modes": found.modes}
+    stats.attrs |= {"has_more_modes": int(target.has_more_modes)}
     stats.attrs |= {"relabellings": found.relabellings} if keeps_labels else {}
     groups = {"posterior": posterior, "sample_stats": with_sample_coords(stats)}
     return Drawn(
