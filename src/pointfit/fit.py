@@ -24,6 +24,7 @@ from pointfit.objective.request import Request, names_in, never_maximised
 from pointfit.optimize.progress import progress
 from pointfit.optimize.setup import build_problem
 from pointfit.result import Fit
+from pointfit.terms.threads import threads_for
 
 if TYPE_CHECKING:
     import bambi
@@ -127,7 +128,7 @@ def fit(
         quadrature=quadrature,
         is_sampled=sampling_weights is not None,
     )
-    with progress("Fitting", progressbar):
+    with progress("Fitting", progressbar), threads_for(0):
         if is_auto or reml:
             request = _completed(request, model, data, given, is_auto, reml)
         problem = build_problem(model, request, data)

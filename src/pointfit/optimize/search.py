@@ -5,6 +5,7 @@ both work on a subsample. Its best few points are then carried through each larg
 certified on all the rows with the help of a corrected sample.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,7 @@ from pointfit.optimize.piecewise import has_kinks
 from pointfit.optimize.starts import rescale
 from pointfit.optimize.surrogate import certify_by_surrogate
 from pointfit.optimize.trace import stage
+from pointfit.terms.threads import threads_for
 
 _CONTENDERS = 3  # maxima of a sample, beside the user's own, that are carried to all the rows
 
@@ -61,8 +63,8 @@ class Search:
 
     def run(self, given: Array, is_refit: bool = False) -> Outcome:
         """From the user's start. Newton's method does a concave refit without `find_MAP`."""
-        with stage("Search"):
-            first = self.restricted.on(self.samples[0]) if self.samples else self.restricted
+        first = self.restricted.on(self.samples[0]) if self.samples else self.restricted
+        with stage("Search"), _threads(first):
             with stage("First ascent, on a subsample" if self.samples else "First ascent"):
                 multistart = self._multistart(first, given)
                 initial = multistart.initial
@@ -109,7 +111,7 @@ class Search:
                 if multistart.restricted is self.restricted:
                     return multistart.found
                 points, initial = _contenders(multistart), multistart.initial
-        with stage("All the rows"):
+        with stage("All the rows"), _threads(self.restricted):
             return self._finish(points, initial)
 
     def _approach(self, sample: Objective, z: Array, otherwise: Array) -> Array:
@@ -153,6 +155,10 @@ class Search:
             found.add(last := self.certify(restricted, initial[free], initial))
             found.failures.sort(key=lambda failure: failure is not last)
         return found
+
+
+def _threads(restricted: RestrictedObjective) -> AbstractContextManager[None]:
+    return threads_for(max(restricted.objective.traits.work, len(restricted.free) ** 3 / 3))
 
 
 def _weight_and_margin(sample: RestrictedObjective) -> tuple[float, float]:

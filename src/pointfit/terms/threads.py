@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from typing import NamedTuple
 
 import joblib
 import numpy as np
@@ -19,7 +20,15 @@ _LOCKED = 500  # `@` keeps the interpreter's lock if its result has no more entr
 _LONG = 4096
 _WORTH_THREADS = 2e9  # floating-point operations in one call
 
-_granted: ContextVar[int | None] = ContextVar("pointfit_cores", default=None)
+
+class _Grant(NamedTuple):
+    """The cores that BLAS had at first, and whether it is now held to one."""
+
+    cores: int
+    is_held: bool
+
+
+_granted: ContextVar[_Grant | None] = ContextVar("pointfit_cores", default=None)
 
 
 @cache
@@ -46,14 +55,17 @@ def threads_for(work: float) -> Iterator[None]:
     """Holds BLAS to one thread, unless its largest call takes this much `work` to repay more.
 
     NumPy and SciPy each have a pool whose threads spin between calls. Small calls that alternate
-    between the two can take fifty times as long as on one thread. Blocks of rows keep their cores.
+    between the two can take fifty times as long as on one thread. Blocks of rows keep their cores,
+    and a costly call within this block gets its threads back.
     """
-    if work > _WORTH_THREADS or _granted.get() is not None or (cores := _cores()) < 2:
+    granted, is_held = _granted.get(), work <= _WORTH_THREADS
+    was_held = granted is not None and granted.is_held
+    if is_held == was_held or (cores := _cores()) < 2:
         yield
         return
-    token = _granted.set(cores)
+    token = _granted.set(_Grant(cores, is_held))
     try:
-        with one_blas_thread():
+        with one_blas_thread() if is_held else _blas().limit(limits=cores):
             yield
     finally:
         _granted.reset(token)
@@ -68,7 +80,7 @@ def _allowed_cores() -> int:
 def _cores() -> int:
     """As many as BLAS would use, so that the user's limits on threads hold for us too."""
     if (granted := _granted.get()) is not None:
-        return granted
+        return granted.cores
     wanted = max((library.num_threads for library in _blas().lib_controllers), default=1)
     return min(wanted, _allowed_cores())
 

@@ -28,7 +28,7 @@ from pointfit.model.lowering.matrices import SMALL_MATRIX, lower_factor, node_of
 from pointfit.model.rewrites import remade
 from pointfit.numerics.types import Array
 
-_LARGEST_SPECTRUM = 1000  # rows of a matrix whose eigenvalues cost less than its factorisations
+_LARGEST_SPECTRUM = 500  # rows of a matrix whose eigenvalues cost less than its factorisations
 _SYMMETRIC = 1e-12  # relative miss that is only rounding
 
 
