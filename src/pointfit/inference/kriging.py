@@ -7,6 +7,7 @@ new ones. Two copies share all but their noise, so their covariance is that of t
 import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.basic import MvNormalRV
 from scipy import linalg
 
@@ -33,6 +34,10 @@ def kriged(
     """None unless the variable is one normal vector, whose covariance the new data decide."""
     is_vector = forecast.new_axes == [0] and len(forecast.shape) == 1
     if not (is_vector and isinstance(forecast.distribution, MvNormalRV)) or forecast.new_groups:
+        return None
+    if {*rows.given, *map(rows.copies.get, rows.given)}.isdisjoint(
+        ancestors(forecast.parameters[1:])
+    ):
         return None
     blocks = []
     for block in np.split(np.arange(forecast.size), range(_BLOCK, forecast.size, _BLOCK)):
