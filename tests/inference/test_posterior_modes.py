@@ -1,4 +1,4 @@
-"""Posteriors whose modes are far apart and many, against grids."""
+"""Posteriors whose mass lies far from the fit, against grids."""
 
 import numpy as np
 import pymc as pm
@@ -60,4 +60,14 @@ def test_too_many_modes_are_not_passed_over():
     with pytest.raises(pf.ModelError, match="over 64"):
         pf.log_evidence(fit, "importance")
     with pytest.warns(UserWarning, match="more modes than can be listed"):
+        pf.sample_posterior(fit, progressbar=False)
+
+
+def test_a_flat_prior_on_the_log_of_a_group_scale_is_improper():
+    """The likelihood tends to that of no effects as the scale falls, and so never to zero."""
+    with pm.Model():
+        theta = pm.Normal("theta", pm.Flat("mu"), pm.math.exp(pm.Flat("log_tau")), shape=8)
+        pm.Normal("y", theta, 10, observed=1.5 * np.array([28, 8, -3, 7, -1, 1, 18, 12]))
+        fit = pf.fit(integrate=["theta"], progressbar=False)
+    with pytest.raises(pf.ModelError, match=r"improper.*`log_tau` falls"):
         pf.sample_posterior(fit, progressbar=False)

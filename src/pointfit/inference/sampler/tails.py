@@ -18,6 +18,7 @@ _PARABOLIC = 20.0, 60.0  # nats; a fall between these on both sides is like the 
 _FARTHEST, _FARTHEST_LOG = 1e9, 60.0  # in SE; and on a log scale, where rounding would take over
 _ROUGH, _MOST_STEPS = 1e-2, 25  # Newton's decrement and steps at each distance
 _STILL_FALLING = 0.05  # nats for each doubling of the distance, at the end of the way
+_OVERFLOW = 350.0  # a value whose exponential can no longer be squared
 
 
 def require_proper(target: Target, peaks: list[Peak]) -> None:
@@ -55,12 +56,16 @@ def _emptied(target: Target, peak: Peak, j: int, line: Array) -> float | None:
     farthest = _FARTHEST_LOG / abs(line[j]) if is_log else _FARTHEST
     z, slope, last, distance = peak.z, line, 0.0, 2.0
     top = mass = previous = peak.log_mass - np.log(abs(line[j]))
+    level = before = peak.value  # the heights at the last two distances
     while last < farthest:
         held = z.copy()
         held[j] += (distance - last) * line[j]
         starts = np.array([z + (distance - last) * slope, held])
         if not np.isfinite((heights := target.values(starts)).max()):
-            return distance
+            # A level shelf below the peak that ends only where floating point does is endless.
+            is_shelf = abs(level - before) < _STILL_FALLING < peak.value - level
+            is_overflow = abs(held[j]) > _OVERFLOW and not target.problem.graph.potential_sources
+            return None if is_shelf and is_overflow else distance
         there, height, log_volume = starts[heights.argmax()].copy(), heights.max(), None
         if others.any():
             rest = surface.holding(surface.point(there), surface.free[[j]])
@@ -72,7 +77,7 @@ def _emptied(target: Target, peak: Peak, j: int, line: Array) -> float | None:
         if log_volume is None or not np.isfinite(log_volume):
             log_volume = peak.log_mass - peak.value - np.log(abs(line[j]))
         previous, mass = mass, height + log_volume + np.log(distance)
-        top = max(top, mass)
+        top, before, level = max(top, mass), level, height
         if mass < top - tol.DEEP_VALLEY:
             return distance
         slope, z, last = (there - z) / (distance - last), there, distance
