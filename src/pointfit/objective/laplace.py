@@ -14,6 +14,7 @@ from pointfit.objective.effects import Effects, GeneralEffects, RowEffects
 from pointfit.objective.groups import Groups
 from pointfit.objective.joint import Joint
 from pointfit.objective.linked_effects import LinkedEffects
+from pointfit.objective.links import reads
 from pointfit.objective.modes import ModeFinder, Peak
 from pointfit.objective.process_sample import process_sample
 from pointfit.terms.breakpoints import Breakpoint
@@ -181,7 +182,7 @@ class LaplaceMarginal(Objective, Units, Latent):
     def _priors_read_effects(self, kept: Objective) -> bool:
         assert isinstance(self.joint, Joint) and isinstance(kept, Joint)
         dropped = (part for part in self.joint.parts if part not in kept.parts)
-        return any(np.isin(part.term.depends, self.coordinates).any() for part in dropped)
+        return any(reads(part.term, self.coordinates) for part in dropped)
 
     def likelihood(self, keep: Collection[str] = ()) -> "LaplaceMarginal":
         return self._likelihood

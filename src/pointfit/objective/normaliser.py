@@ -23,7 +23,7 @@ from pointfit.objective.effects import RowEffects
 from pointfit.objective.joint import Joint, Part
 from pointfit.objective.laplace import LaplaceMarginal
 from pointfit.objective.links import is_normal
-from pointfit.terms.base import Block, Term, assemble
+from pointfit.terms.base import Block, Term, along, assemble
 
 _SAME_MASS = 1e-7  # in log mass for each effect; above the rounding of a log-determinant
 _NULL_EIGENVALUE = 1e-13  # as a share of the largest entry
@@ -71,11 +71,7 @@ class Normaliser(Term):
     def evaluate(
         self, x: Array, order: int, weights: Array | None = None, basis: Array | None = None
     ) -> Derivatives:
-        value, gradient, hessian = self.within(x, order, None, self.depends)
-        if basis is None or not order:
-            return Derivatives(value, gradient, hessian)
-        curvature = None if hessian is None else basis.T @ (hessian @ basis)
-        return Derivatives(value, gradient @ basis, curvature)
+        return along(self.within(x, order, None, self.depends), basis)
 
     def jacobian(self, x: Array) -> Matrix:
         return self.evaluate(x, 1).gradient[None]

@@ -90,6 +90,14 @@ def add_up(parts: list[Derivatives]) -> Derivatives:
     return Derivatives(*map(added, zip(*parts, strict=True)))
 
 
+def along(found: Derivatives, basis: Array | None) -> Derivatives:
+    """The derivatives along the columns of `basis`, if there is one."""
+    if basis is None or found.gradient is None:
+        return found
+    hessian = None if found.hessian is None else basis.T @ (found.hessian @ basis)
+    return Derivatives(found.value, found.gradient @ basis, hessian)
+
+
 class Term(ABC):
     """`count` rows over a vector of `size` parameters, of which it reads those in `depends`."""
 

@@ -11,13 +11,13 @@ from scipy import sparse
 from pointfit.algebra.shape import switching_functions
 from pointfit.model.lowering.matrices import factorisations
 from pointfit.numerics.types import Array, Derivatives, Matrix
-from pointfit.terms.base import Term
+from pointfit.terms.base import Term, along
 from pointfit.terms.coloured import Coloured
 from pointfit.terms.composite import Composite
 from pointfit.terms.design import Design
 from pointfit.terms.lowered import Given, rowwise_term
 from pointfit.terms.matrices import Covariances
-from pointfit.terms.quadratic_forms import QuadraticForms, Residuals, along
+from pointfit.terms.quadratic_forms import QuadraticForms, Residuals
 from pointfit.terms.route import Context
 from pointfit.terms.rowwise import RowTerm
 from pointfit.terms.sparse_determinant import sparse_determinant

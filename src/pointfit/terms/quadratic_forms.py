@@ -16,7 +16,7 @@ from scipy import sparse
 
 from pointfit.model.lowering.matrices import Factorised, shared_mean
 from pointfit.numerics.types import Array, Derivatives, Matrix, dense, summing_matrix
-from pointfit.terms.base import Block, Term, add_up, assemble, widened
+from pointfit.terms.base import Block, Term, add_up, along, assemble, widened
 from pointfit.terms.matrices import Covariances, Roots
 from pointfit.terms.route import Context
 from pointfit.terms.threads import threads_for
@@ -215,13 +215,6 @@ class QuadraticForms(Term):
     def check_derivatives(self, x: Array) -> bool:
         entries, own = self.matrices.entries, x[self.matrices.positions]
         return entries.check_derivatives(own) | self.residuals.term.check_derivatives(x)
-
-
-def along(found: Derivatives, basis: Array | None) -> Derivatives:
-    if basis is None or found.gradient is None:
-        return found
-    hessian = None if found.hessian is None else basis.T @ (found.hessian @ basis)
-    return Derivatives(found.value, found.gradient @ basis, hessian)
 
 
 def outer_sums(left: Array, right: Array, owner: Array, count: int) -> Array:

@@ -7,8 +7,7 @@ from pointfit.model.lowering.matrices import Factorised, possibly_nonzero
 from pointfit.numerics.cholesky import Factor, Pattern
 from pointfit.numerics.differences import slope
 from pointfit.numerics.types import DIFFERENCED, Array, Derivatives, Matrix, dense
-from pointfit.terms.base import Block, Term, assemble
-from pointfit.terms.quadratic_forms import along
+from pointfit.terms.base import Block, Term, along, assemble
 from pointfit.terms.route import Context
 
 _FEWEST_ROWS = 150

@@ -19,10 +19,10 @@ from pointfit.model.evaluation.evaluator import through
 from pointfit.model.evaluation.operations import is_product, reduced_axes, truncates
 from pointfit.model.evaluation.scalars import UnsupportedError, scalar_formula
 from pointfit.model.lowering.elements import SHORT, ElementReader
+from pointfit.model.lowering.matrices import SMALL_MATRIX
 from pointfit.model.lowering.rows import ROW, Each, Index, Inner, Product
 from pointfit.numerics.types import Array, Matrix
 
-_SMALL_MATRIX = 6
 _LONGEST_CUMSUM = 3000
 _FULL_ENOUGH = 0.1  # share of a matrix's entries, above which BLAS beats a sparse product
 
@@ -216,7 +216,7 @@ def _entry_by_entry(
 ) -> Expr | None:
     """A choice among the entries of a small matrix, if the index varies along one of `axes`."""
     size = rows.values.shape(var.owner.inputs[0])[-1]
-    if size > _SMALL_MATRIX:
+    if size > SMALL_MATRIX:
         raise UnsupportedError("a large factorisation")
     for axis in axes:
         if isinstance(index[axis], Each):
