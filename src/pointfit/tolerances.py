@@ -160,6 +160,18 @@ DEEP_VALLEY = 15.0  # nats by which a marginal's mass must fall, for it to count
 EXACT_APPROXIMATION = 1e-3  # nats that log importance ratios span when they have no tail to fit
 JACKKNIFE_ERROR = 5e-3  # relative, in a standard error, from units that are not refitted exactly
 
+# --- Series ---------------------------------------------------------------------------------------
+
+FEWEST_CHANGES = 10  # of value, in a copy or function of the response that is no coincidence
+FEWEST_IN_A_COPY = 4  # the same, for an array that a filter reads, which is suspect already
+FEWEST_TURNS = 8  # from rising to falling or back, in a function that is no coincidence
+RESCALED_COPY = 1e-10  # 1 - correlation with the original, which may be in single precision
+ROUND_DIGITS = 5  # significant; two unrelated arrays may share values with so few
+LEFT_BY_LAGS = 0.5  # share of a covariate's residual variance, below which the response sets it
+EVIDENCE_OF_LAGS = 30.0  # nats; the best 3 of 2,000 unrelated lags gain about 17, and rarely 25
+FULLY_EXPLAINED = 1e-12  # share of a sum of squares that is only rounding
+SAME_STEP_DENSITY = 1e-9  # relative change in a step's density once the later steps are drawn
+
 # Differential equations: the relative error of one step of the solver.
 ODE_STATE_ERROR = 1e-11  # in the state, so that the log-likelihood has no noise that matters
 ODE_SENSITIVITY_ERROR = 1e-8  # in its first and second derivatives

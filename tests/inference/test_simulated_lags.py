@@ -41,7 +41,7 @@ def test_the_bootstrap_finds_the_bias_of_an_autoregression():
 @pytest.mark.parametrize(
     ("columns", "reason"),
     [
-        (lambda y: (SERIES[:-1], SERIES[1:]), "copy of its own lags"),
+        (lambda y: (SERIES[:-1], SERIES[1:]), "its own lags"),
         (lambda y: (y[:-1], pt.tanh(y[1:])), "cannot be written back"),
         (lambda y: (y[:-2] + y[2:], y[1:-1]), "later rows"),
     ],

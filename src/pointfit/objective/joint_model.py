@@ -27,6 +27,8 @@ from pointfit.terms.bounds import derived_bounds, formula_bounds, reach
 from pointfit.terms.composite import is_flat
 from pointfit.terms.increments import Increments
 
+_CONTROLS = 3  # simulated responses, beside which the real ones' effect on a covariate is judged
+
 
 @contextmanager
 def reading_data() -> Iterator[None]:
@@ -75,6 +77,7 @@ class JointModel:
             self.binding = binding.with_inputs(self._held_discrete())
             self.assembly = self.assemble(self.binding)
             self._terms: dict[Variable, Term] = {}
+            self._feedback: Feedback | None = None
 
     @property
     def integrated_names(self) -> list[str]:
@@ -204,16 +207,19 @@ class JointModel:
         pairs = zip(self.binding.responses.items(), self._draws, strict=True)
         return {name: drawn(values, draw, name, observed) for (name, observed), draw in pairs}
 
-    @cached_property
-    def _feedback(self) -> Feedback:
-        return Feedback(self.binding, self._draws)
+    def _checked_feedback(self, x: Array) -> Feedback:
+        if self._feedback is None:
+            found, rng = Feedback(self.binding, self._draws), np.random.default_rng(0)
+            found.reject_computed_lags(lambda: [self.simulate(x, rng) for _ in range(_CONTROLS)])
+            self._feedback = found
+        return self._feedback
 
     def simulate_data(self, x: Array, rng: np.random.Generator) -> Binding:
         """A whole new data set from the model at `x`, in which lags follow the new responses."""
         self.require_in_memory("Simulating new responses")
-        if self._feedback.places:
+        if (feedback := self._checked_feedback(x)).places:
             point = self.parameters.values(x)
-            return self._feedback.simulate(
+            return feedback.simulate(
                 {var: value for var, value in point.items() if var not in self.binding.inputs}, rng
             )
         observed = self.graph.observed

@@ -17,6 +17,7 @@ from pointfit.model.evaluation.evaluator import Evaluator, through
 from pointfit.model.inputs.containers import converted, input_named, uncast
 from pointfit.model.inputs.copies import arrays_in_scans, is_computed_from
 from pointfit.model.inputs.frames import as_numbers, first_rows
+from pointfit.model.inputs.lags import follows_earlier
 from pointfit.model.inputs.new_data import aligned, describe
 from pointfit.model.structure import ModelGraph, read_model
 from pointfit.numerics.types import Array
@@ -166,7 +167,12 @@ def _reject_stale_filters(old: Binding, new: Binding) -> None:
             before = np.asarray(values.value(own.data))
             is_new = not np.array_equal(before, new.responses[name])
             is_separate = var not in ancestors([own.data])
-            if is_new and is_separate and is_computed_from(values.value(var), before):
+            array = values.value(var)
+            if (
+                is_new
+                and is_separate
+                and any(test(array, before) for test in (is_computed_from, follows_earlier))
+            ):
                 raise ModelError(
                     f"`data` replaces `{name}`, but a scan reads {describe(var)}, which was "
                     "computed from its old values. Put the series in one pm.Data container, and "

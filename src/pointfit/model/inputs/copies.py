@@ -13,17 +13,14 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import walk
 from pytensor.scan.op import Scan
 
+import pointfit.tolerances as tol
 from pointfit.model.evaluation.evaluator import value_inputs
+from pointfit.model.inputs.lags import LONGEST_LAG, precise_values
 from pointfit.numerics.types import Array
 
 _COMPARED = 300  # steps
 _SPARE_SHIFT = 2  # steps, beyond those that a difference in length explains
-_LONGEST_SHIFT = 400  # steps; over a year of daily data
 _MOST_PAIRS = 200  # of series that are compared, for each pair of axes
-_FEWEST_CHANGES = 4  # of value, in a rescaled copy that is no coincidence
-_FEWEST_TURNS = 8  # from rising to falling or back, in a function that is no coincidence
-_UNCORRELATED = 1e-10  # 1 - correlation in a rescaled copy, which may be in single precision
-_ROUND_DIGITS = 5  # significant; two unrelated arrays may share values with so few
 
 
 def arrays_in_scans(roots: Iterable[Variable]) -> list[Variable]:
@@ -45,7 +42,7 @@ def arrays_in_scans(roots: Iterable[Variable]) -> list[Variable]:
 
 def is_computed_from(array: Array, response: Array) -> bool:
     """Whether the array holds the response, its changes, its totals, or a simple function of it."""
-    if not isinstance(array, np.ndarray) or min(array.size, response.size) <= _FEWEST_CHANGES:
+    if not isinstance(array, np.ndarray) or min(array.size, response.size) <= tol.FEWEST_IN_A_COPY:
         return False
     array, response = np.asarray(array, float), np.asarray(response, float)
     if _shares_values(array, response):
@@ -61,8 +58,9 @@ def is_computed_from(array: Array, response: Array) -> bool:
 def _shares_values(array: Array, response: Array) -> bool:
     """Measurements with many digits are recognised in any order, as in a padded panel."""
     values = np.unique(response.ravel()[:_COMPARED])
-    precise = [value for value in values if float(f"{value:.{_ROUND_DIGITS}g}") != value]
-    return int(np.isin(precise, array).sum()) > max(len(values) / 2, _FEWEST_CHANGES)
+    return int(np.isin(precise_values(values), array).sum()) > max(
+        len(values) / 2, tol.FEWEST_IN_A_COPY
+    )
 
 
 def _series(array: Array) -> list[Array]:
@@ -74,7 +72,7 @@ def _series(array: Array) -> list[Array]:
 def _aligned(array: Array, response: Array) -> Iterator[tuple[Array, Array]]:
     for xs, ys in product(_series(array), _series(response)):
         extra = xs.shape[1] - ys.shape[1]
-        if abs(extra) > min(_LONGEST_SHIFT, xs.shape[1], ys.shape[1]):
+        if abs(extra) > min(LONGEST_LAG, xs.shape[1], ys.shape[1]):
             continue
         near = range(-_SPARE_SHIFT, _SPARE_SHIFT + 1)
         shifts = {end + k for end in (0, extra) for k in near}
@@ -82,7 +80,7 @@ def _aligned(array: Array, response: Array) -> Iterator[tuple[Array, Array]]:
         for (y, x), shift in product(islice(product(ys, xs), _MOST_PAIRS), shifts):
             end = min(len(y), len(x) - shift)
             first = max(0, -shift, end - _COMPARED) + _SPARE_SHIFT
-            if end - first > _FEWEST_CHANGES:
+            if end - first > tol.FEWEST_IN_A_COPY:
                 yield x[first + shift : end + shift], y[first:end]
 
 
@@ -100,7 +98,7 @@ def _is_function(x: Array, y: Array) -> bool:
     if (moves & ~is_new).any() or _turns(x[order]) > 1:
         return False
     # A treatment with a few levels and a large effect also sorts the response.
-    if _turns(x) >= _FEWEST_TURNS and 3 * moves.sum() >= is_new.sum():
+    if _turns(x) >= tol.FEWEST_TURNS and 3 * moves.sum() >= is_new.sum():
         return True
     changes = int(np.count_nonzero(np.diff(x)))
-    return changes >= _FEWEST_CHANGES and 1 - abs(np.corrcoef(x, y)[0, 1]) < _UNCORRELATED
+    return changes >= tol.FEWEST_IN_A_COPY and 1 - abs(np.corrcoef(x, y)[0, 1]) < tol.RESCALED_COPY

@@ -5,37 +5,35 @@ step is written back before the next. An order of steps is right if the chain ru
 the density of each step when it was drawn is the one that it has in the finished data set.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from pytensor.graph.basic import Constant, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.shape import Reshape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
+import pointfit.tolerances as tol
 from pointfit.errors import ModelError
 from pointfit.model.axes.axis_rules import ndim
 from pointfit.model.evaluation.evaluator import Evaluator, through, value_inputs
 from pointfit.model.inputs.binding import Binding
 from pointfit.model.inputs.containers import uncast
 from pointfit.model.inputs.copies import arrays_in_scans, is_computed_from
+from pointfit.model.inputs.lags import follows_earlier
 from pointfit.model.inputs.new_data import describe
 from pointfit.model.simulation.scans import value_with_compiled_scans
 from pointfit.numerics.types import Array
 
 _PICKS = Subtensor | AdvancedSubtensor | DimShuffle | Reshape
-_LONGEST_LAG = 400  # rows; over a year of daily data
-_FEWEST_CHANGES = 10  # of value, in a shifted copy of the response that is no coincidence
-_LAST_ROWS = 16  # compared first, to rule out most columns and lags
-_MOST_PAIRS = 10_000  # of columns that are compared
 _TRIALS = 3  # data sets on which an order of steps is checked
-_SAME_DENSITY = 1e-9  # relative
 _INSTEAD = (
-    "Put the series in one pm.Data container, in time order, and use that or its slices for both "
-    "`observed=` and the lags or the filter. Or use a method that needs no simulation."
+    "Put the series in one pm.Data container, in time order, and use that or its slices for "
+    "`observed=` and to compute the lags or the filter in the model. Or use a method that "
+    "needs no simulation."
 )
 
 type Step = tuple[str, tuple[slice | int, ...]]  # an observed variable, and a part of it
@@ -57,22 +55,21 @@ class Feedback:
         self.binding, self._draws = binding, dict(zip(graph.observed, draws, strict=True))
         self._values = binding.evaluator(parameters=[own.value for own in graph.unknowns.values()])
         self._reads = {name: list(self._selections(graph.densities[name])) for name in self._draws}
+        self._densities = [graph.densities[name] for name in self._draws]
         self._orders: dict[bytes, list[Step]] = {}
         self.places: dict[str, tuple[Variable, Array]] = {}
         for name, own in graph.observed.items():
             size, data = binding.responses[name].size, through(uncast(through(own.data)))
             pieces = [s for s in self._selections(data) if self._values.size(s.var) >= size]
             # A change score `after - before` can vary while `before` stays as it is.
-            if not (pieces and all(self._is_read(name, piece) for piece in pieces)):
-                self._reject_copied_lags(name)
-            elif pieces[0].var is data and pieces[0].source in graph.containers.values():
+            if pieces and all(self._is_read(name, piece) for piece in pieces):
+                if pieces[0].var is not data or pieces[0].source not in graph.containers.values():
+                    raise _refusal(
+                        name,
+                        f"it comes from {describe(pieces[0].source)}, which the "
+                        "likelihood also reads, and cannot be written back there",
+                    )
                 self.places[name] = pieces[0].source, self._positions(pieces[0])
-            else:
-                raise _refusal(
-                    name,
-                    f"it comes from {describe(pieces[0].source)}, which the "
-                    "likelihood also reads, and cannot be written back there",
-                )
             self._reject_copies_in_filters(name, {piece.source for piece in pieces})
 
     def _selections(self, root: Variable) -> Iterator[_Selection]:
@@ -128,13 +125,23 @@ class Feedback:
                 return True
         return False
 
-    def _reject_copied_lags(self, name: str) -> None:
-        """NumPy's `y[:-1]` and `y[1:]` reach the graph as two arrays, linked only by value."""
-        response = self.binding.responses[name]
-        for read in self._reads[name] if response.ndim else ():
-            array = self._values.value(read.var)
-            if isinstance(array, np.ndarray) and array.ndim and _holds_a_lag(array, response):
-                raise _refusal(name, f"it reads a copy of its own lags in {describe(read.source)}")
+    def reject_computed_lags(self, controls: Callable[[], Sequence[Mapping[str, Array]]]) -> None:
+        """NumPy's `y[:-1]`, or a moving average of it, is linked to `y` only by value.
+
+        `controls` gives responses that were drawn with all that the likelihood reads held.
+        """
+        written, drawn_once = {source for source, _ in self.places.values()}, cache(controls)
+        reads = {read.var: read.source for own in self._reads.values() for read in own}
+        reads |= {var: var for var in arrays_in_scans(self._densities)}
+        for name, response in self.binding.responses.items():
+            for var, source in reads.items():
+                if source not in written and follows_earlier(
+                    self._values.value(var),
+                    response,
+                    lambda name=name: [own[name] for own in drawn_once()],
+                ):
+                    reason = f"it reads its own lags, or a function of them, in {describe(source)}"
+                    raise _refusal(name, reason)
 
     def _reject_copies_in_filters(self, name: str, sources: set[Variable]) -> None:
         """A filter would go on reading the old series. The `sources` are linked by the graph."""
@@ -147,9 +154,9 @@ class Feedback:
             read.source
             for read in self._reads[name]
             if not read.in_place and np.array_equal(self._values.value(read.var), response)
-            if len(np.unique(response)) > _FEWEST_CHANGES
+            if len(np.unique(response)) > tol.FEWEST_CHANGES
         ]
-        for var in [*copies, *arrays_in_scans(densities[own] for own in self._draws)]:
+        for var in [*copies, *arrays_in_scans(self._densities)]:
             if var not in sources and is_computed_from(self._values.value(var), response):
                 reason = f"a filter reads {describe(var)}, which was computed from the old ones"
                 raise _refusal(name, reason)
@@ -228,7 +235,7 @@ class Feedback:
                     )
             for (name, part), density in zip(steps, before, strict=True):
                 after = np.asarray(values.value(densities[name]))[part]
-                if not np.allclose(density, after, _SAME_DENSITY, 0):
+                if not np.allclose(density, after, tol.SAME_STEP_DENSITY, 0):
                     return False
         return True
 
@@ -243,20 +250,3 @@ def drawn(values: Evaluator, draw: Variable, name: str, like: Array) -> Array:
 
 def _refusal(name: str, reason: str) -> ModelError:
     return ModelError(f"New values of `{name}` cannot be simulated, because {reason}. {_INSTEAD}")
-
-
-def _holds_a_lag(array: Array, response: Array) -> bool:
-    """Whether a column of the array is a column of the response, some rows late."""
-    count = len(response)
-    is_wide = response[:1].size * array[:1].size > _MOST_PAIRS
-    if is_wide or array.shape[:1] != (count,) or count <= _FEWEST_CHANGES + 1:
-        return False
-    columns, last = array.reshape(count, -1), min(_LAST_ROWS, count // 2)
-    for series in response.reshape(count, -1).T:
-        windows = sliding_window_view(series[-last - _LONGEST_LAG : -1], last)[::-1]
-        for at, j in np.argwhere((windows[:, :, None] == columns[-last:]).all(1)):
-            earlier = series[: -at - 1]
-            is_copy = np.array_equal(columns[at + 1 :, j], earlier)
-            if is_copy and np.count_nonzero(earlier[1:] != earlier[:-1]) >= _FEWEST_CHANGES:
-                return True
-    return False
