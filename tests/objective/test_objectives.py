@@ -123,7 +123,7 @@ def test_check_of_derivatives_is_kept(posed, monkeypatch):
 
 def test_wrapper_passes_on_all_but_the_shortcuts():
     members = {name for part in (Objective, Units) for name in vars(part) if name[0] != "_"}
-    shortcuts = {"subsamples", "head_start", "remember", "uncorrected"}
+    shortcuts = {"subsamples", "head_start", "rough_derivatives", "remember", "uncorrected"}
     derived = {"value", "reduce", "weight_totals"}  # from the wrapper's own members
     assert members - set(vars(Wrapper)) == shortcuts | derived | {"evaluate"}
     assert Objective.__abstractmethods__ == {n for n in vars(Objective) if n[0] != "_"} - {"value"}

@@ -4,6 +4,9 @@ The yardstick is quadrature where the effects split into small groups, expectati
 where each row has one index, and otherwise a sample of the effects.
 """
 
+from collections.abc import Callable
+from functools import cache, partial
+
 import numpy as np
 
 import pointfit.tolerances as tol
@@ -30,6 +33,10 @@ _PAIR_PULL = 2.5  # the most by which its size understates the shift of EP's nex
 _HEADROOM, _CHEAP = 2.5, 2e5  # times the points that suffice; rows times nodes
 _FINER = 1.3  # times the points, for a rule that can judge another
 _MOST_EVALUATIONS = 3e7  # rows times nodes, for groups of several effects
+_MANY_ROWS, _MANY_GROUPS, _ONE_GROUP_IN = 50_000, 2000, 10  # for a sample to be read first
+_CLEAR_OF_NOISE = 4  # standard deviations of that sample's shift
+
+type Reader = Callable[[int], Array]  # the value and slopes at the maximum, with so many points
 
 
 def _cost(integral: Integral, points: int) -> float:
@@ -83,7 +90,8 @@ def measure(place: Place, is_final: bool) -> Error:
                 return Error(np.inf, 0.0, Rule("quadrature", finer[-1]) if finer else None)
             finer = [n for n in wide if n > size]
         if finer:
-            return _by_quadrature(place, finer, is_final)
+            read = _reader_of_a_sample(place, finer[0]) or partial(_reading, place)
+            return _by_quadrature(place, read, finer, is_final)
     if method == "quadrature" and size >= _POINTS[0]:
         # No finer rule is within reach, so the step from a coarser one must bound the error.
         coarser = place.reading(integral.objective(Rule(method, 3 * size // 4), place.x))
@@ -110,12 +118,38 @@ def _agree(first: Array, second: Array) -> bool:
     )
 
 
-def _by_quadrature(place: Place, finer: list[int], is_final: bool) -> Error:
+def _reading(place: Place, points: int) -> Array:
+    if points == place.rule.size:
+        return place.own
+    return place.reading(place.integral.objective(Rule("quadrature", points), place.x))
+
+
+def _reader_of_a_sample(place: Place, finer: int) -> Reader | None:
+    """Some of very many groups can show that an error matters, though never that it does not."""
+    sums, x = place.integral.sums, place.x
+    if sums is None or sums.rows < _MANY_ROWS or sums.count < _MANY_GROUPS or not len(place.z):
+        return None
+    some, beside = sums.sample(sums.count // _ONE_GROUP_IN), map(place.beside, np.eye(len(place.z)))
+    basis = np.column_stack([(there - x) / length for there, length in beside])
+
+    @cache
+    def by_group(points: int) -> Array:
+        found = Quadrature(place.integral.laplace, points, some, x).by_group(x, basis)
+        return np.full((some.count, 1 + len(place.z)), np.nan) if found is None else found
+
+    change = by_group(finer) - by_group(place.rule.size)
+    noise = shift_of(change.std(0)) * np.sqrt(some.count)
+    if not tol.HARMLESS_SHIFT + _CLEAR_OF_NOISE * noise < shift_of(change.sum(0)) < np.inf:
+        return None
+    return lambda points: by_group(points).sum(0)
+
+
+def _by_quadrature(place: Place, read: Reader, finer: list[int], is_final: bool) -> Error:
     """More points, until two rules agree."""
-    rules, readings = [place.rule], [place.own]
+    rules, readings = [place.rule], [read(place.rule.size)]
     for points in finer:
         rules.append(Rule("quadrature", points))
-        readings.append(place.reading(place.integral.objective(rules[-1], place.x)))
+        readings.append(read(points))
         whole = readings[-1] - readings[0]
         if _agree(*readings[-2:]):
             # A profile goes where the integral is harder, so take more points if they are cheap.

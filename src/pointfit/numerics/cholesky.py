@@ -30,6 +30,7 @@ _HUB = 10  # times the root of the size: the links of a node that an ordering wi
 _PEELINGS = 40  # rounds of removing leaves and chains, before what is left counts as the core
 _GREEDY_ROUNDS = 3  # of choosing unlinked nodes; later ones add few
 _SCALAR_COST = 20  # of one product in a sparse loop, in floating-point operations of BLAS
+_FEW_RUNS = 4  # of sorted entries, which are merged faster than they are sorted
 _SPARE_SOLVERS = 2  # for each pattern; each one holds the memory of a whole factor
 
 
@@ -37,12 +38,18 @@ class Pattern:
     """The upper triangle of a symmetric matrix, analysed once and factored for many values."""
 
     def __init__(self, rows: Array, cols: Array, size: int) -> None:
-        self.size = size
-        diagonal = np.arange(size, dtype=np.int64)
-        keys = np.sort(np.concatenate([self._key(rows, cols), diagonal * (size + 1)]))
-        self.keys = keys[np.diff(keys, prepend=-1) > 0]  # ten times as fast as np.unique
-        self.cols, self.rows = np.divmod(self.keys, max(size, 1))
-        self.diagonal = np.flatnonzero(self.rows == self.cols)
+        """Entries may repeat, and lie in either triangle. The diagonal is always included."""
+        self.size, is_off = size, rows != cols
+        keys = self._key(rows[is_off], cols[is_off])
+        keys = np.concatenate([keys, np.arange(size, dtype=np.int64) * (size + 1)])
+        # The stable sort only merges runs that are in order already.
+        keys.sort(kind="stable" if np.count_nonzero(keys[1:] < keys[:-1]) < _FEW_RUNS else None)
+        is_new = np.append(True, keys[1:] > keys[:-1])[: len(keys)]
+        self.keys = keys if is_new.all() else keys[is_new]  # ten times as fast as np.unique
+        self.starts = np.searchsorted(self.keys, np.arange(size + 1) * size)  # of each column
+        self.cols = np.repeat(np.arange(size), np.diff(self.starts))
+        self.rows = self.keys - self.cols * size
+        self.diagonal = self.starts[1:] - 1
         self._spare: deque[qdldl.Solver] = deque(maxlen=_SPARE_SOLVERS)
         self._in_factor: Array | None = None  # where a sparse inverse holds each entry
 
@@ -59,13 +66,17 @@ class Pattern:
         return pattern, np.bincount(where, upper.data, len(pattern.keys))
 
     def _key(self, rows: Array, cols: Array) -> Array:
-        return np.maximum(rows, cols).astype(np.int64) * self.size + np.minimum(rows, cols)
+        keys = np.maximum(rows, cols, dtype=np.int64)
+        keys *= self.size
+        keys += np.minimum(rows, cols)
+        return keys
 
     def find(self, rows: Array, cols: Array) -> Array:
         """Where each entry is stored, or -1."""
-        keys = self._key(rows, cols)
-        if len(self.keys) == self.size:
+        if self.is_diagonal:
             return np.where(rows == cols, rows, -1)
+        if np.array_equal(keys := self._key(rows, cols), self.keys):
+            return np.arange(len(keys))
         where = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
         return np.where(self.keys[where] == keys, where, -1)
 
@@ -78,12 +89,24 @@ class Pattern:
         except linalg.LinAlgError:
             return None
 
-    def matrix(self, values: Array) -> Matrix:
-        """The whole symmetric matrix."""
+    @property
+    def is_diagonal(self) -> bool:
+        return len(self.keys) == self.size
+
+    def _half(self, values: Array) -> Matrix:
+        """The lower triangle, with half of the diagonal."""
         halved = values.copy()
         halved[self.diagonal] /= 2
-        upper = sparse.csr_array((halved, (self.rows, self.cols)), (self.size, self.size))
-        return upper + upper.T
+        return sparse.csr_array((halved, self.rows, self.starts), (self.size, self.size))
+
+    def matrix(self, values: Array) -> Matrix:
+        """The whole symmetric matrix."""
+        half = self._half(values)
+        return half + half.T
+
+    def times(self, values: Array, right: Array) -> Array:
+        half = self._half(values)
+        return half @ right + half.T @ right
 
     @cached_property
     def _border(self) -> "_Border | None":
@@ -246,7 +269,7 @@ class _Bordered(Factor):
             return (right.T / self.diagonal).T
         alone = right[self.border.alone]
         reduced = right[self.border.rest] - self.coupling.T @ alone
-        rest = linalg.lapack.dpotrs(self.upper, reduced)[0]
+        rest = solve_factored(self.upper, reduced)
         return self._assemble((alone.T / self.diagonal).T, rest)
 
     def draw(self, noise: Array) -> Array:
@@ -283,8 +306,7 @@ class _Qdldl(Factor):
 
     def __init__(self, pattern: Pattern, values: Array) -> None:
         self.pattern, self._values = pattern, values
-        starts = np.searchsorted(pattern.cols, np.arange(pattern.size + 1))
-        upper = sparse.csc_matrix((values, pattern.rows, starts), shape=(pattern.size,) * 2)
+        upper = sparse.csc_matrix((values, pattern.rows, pattern.starts), shape=(pattern.size,) * 2)
         try:
             self.solver = _solver(upper, pattern._spare)
         except RuntimeError as error:
@@ -327,12 +349,21 @@ class _Qdldl(Factor):
         return np.concatenate([below, diagonal])[self.pattern._in_factor]
 
 
+def solve_factored(upper: Array, right: Array) -> Array:
+    """Divide by U' U, for a dense U."""
+    if right.ndim == 1:  # LAPACK's solver takes several times as long for one vector
+        return linalg.blas.dtrsv(upper, linalg.blas.dtrsv(upper, right, trans=True))
+    return linalg.lapack.dpotrs(upper, right)[0]
+
+
 def row_pairs(left: Matrix, right: Matrix) -> tuple[Array, Array, Array, Array]:
     """Every product of an entry of `left` with one of `right` in the same row.
 
     Returns the row, the two columns and the product.
     """
     row = np.repeat(np.arange(left.shape[0]), np.diff(left.indptr))
+    if np.array_equal(right.indptr, np.arange(len(right.indptr))):  # one entry in each row
+        return row, left.indices, right.indices[row], left.data * right.data[row]
     partners = np.diff(right.indptr)[row]
     first = np.repeat(np.arange(left.nnz), partners)
     second = np.arange(len(first)) + (right.indptr[row] - np.cumsum(partners) + partners)[first]

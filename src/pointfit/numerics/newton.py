@@ -21,6 +21,7 @@ from pointfit.numerics.types import Array, Derivatives, Surface
 
 _MOST_SHRINKS = 60  # of the radius in one iteration, which spans the range of a double
 _MOST_BFGS_STEPS = 30
+_MOST_ROUGH_STEPS, _FAR = 5, 30  # the decrement above which a step outdates the Hessian
 _MOST_CORRECTED = 100  # coordinates; the correction needs an eigendecomposition
 _MOST_IDLE = 2  # iterations that do not halve a decrement which is down to the rounding error
 
@@ -210,13 +211,22 @@ def _bfgs_steps(
     return moved
 
 
-def quasi_newton(surface: Surface, z: Array, at: Derivatives) -> Array:
-    """As near to the maximum as BFGS steps get from `z`, where the Hessian `at` may be rough."""
-    model = quadratic_model_at(surface, z, at)
-    if model is None or not model.well_conditioned:
+def quasi_newton(surface: Surface, z: Array, rough: Callable[[Array], Derivatives | None]) -> Array:
+    """Near to the maximum by `rough` Hessians: Newton's steps from afar, and then BFGS steps."""
+    last: tuple[Array, QuadraticModel] | None = None
+    for _ in range(_MOST_ROUGH_STEPS):
+        model = None if (at := rough(z)) is None else quadratic_model_at(surface, z, at)
+        if not (model and model.well_conditioned) or (last and model.at.value < last[1].at.value):
+            break
+        last = z, model
+        if model.decrement < _FAR or np.any(np.abs(model.newton) > surface.stride):
+            break
+        z = z + model.newton
+    if last is None:
         return z
-    moved = _bfgs_steps(surface, z, model, tol.CONVERGED_IF_COSTLY, tol.LAST_DIGITS * abs(at.value))
-    return z if moved is None else moved
+    rounding = tol.LAST_DIGITS * abs(last[1].at.value)
+    moved = _bfgs_steps(surface, *last, tol.CONVERGED_IF_COSTLY, rounding)
+    return last[0] if moved is None else moved
 
 
 def _two_loop(

@@ -50,11 +50,10 @@ class Pairs:
     def __init__(self, left: Matrix, right: Matrix) -> None:
         is_full, self._count = _full_columns(left, right), left.shape[0]
         row, i, j, product = row_pairs(_without(left, is_full), right)
-        if left is right:
-            keep = (i <= j) | is_full[j]
-            row, i, j, product = row[keep], i[keep], j[keep], product[keep]
-        else:
+        if left is not right:
             product = product * (1 + (i == j))
+        elif not (keep := (i <= j) | is_full[j]).all():
+            row, i, j, product = row[keep], i[keep], j[keep], product[keep]
         self._products = row, product
         full = np.flatnonzero(is_full)
         self._dense = left[:, full].toarray() if len(full) else None
@@ -65,7 +64,7 @@ class Pairs:
         """Settle where the entries are stored. The pattern must have all the `places`."""
         (row, product), shape = self._products, (self._count, len(pattern.keys))
         where, self._full_places = (pattern.find(*place) for place in self.places)
-        starts = np.searchsorted(row, np.arange(self._count + 1))
+        starts = np.append(0, np.cumsum(np.bincount(row, minlength=self._count)))
         self._by_row = sparse.csr_array((product, where, starts), shape)
         self._by_entry, self.places = self._by_row.T, []
         del self._products

@@ -153,12 +153,12 @@ class _Analysis:
     """The pattern of a symmetric sparse matrix, for any other that is stored in the same way."""
 
     def __init__(self, matrix: Matrix) -> None:
-        self._starts, self._columns = matrix.indptr, matrix.indices.copy()  # SciPy sorts in place
-        # Transposing sorts the entries, so that those of one triangle are in the pattern's order.
-        numbered = (np.arange(matrix.nnz, dtype=matrix.indptr.dtype), matrix.indices, matrix.indptr)
-        entries = sparse.csr_array(numbered, matrix.shape).T.tocsr().tocoo()
-        is_kept = entries.row >= entries.col
-        rows, cols, self._kept = (own[is_kept] for own in (entries.row, entries.col, entries.data))
+        self._starts, self._columns = matrix.indptr, matrix.indices
+        rows = np.repeat(
+            np.arange(matrix.shape[0], dtype=matrix.indices.dtype), np.diff(matrix.indptr)
+        )
+        self._kept = np.flatnonzero(rows >= matrix.indices)
+        rows, cols = rows[self._kept], matrix.indices[self._kept]
         self.pattern = Pattern(rows, cols, matrix.shape[0])
         self._places = self.pattern.find(rows, cols)
 
@@ -167,7 +167,9 @@ class _Analysis:
         return all(np.array_equal(*pair) for pair in pairs)
 
     def values(self, matrix: Matrix) -> Array:
-        return np.bincount(self._places, matrix.data[self._kept], len(self.pattern.keys))
+        values = np.zeros(len(self.pattern.keys))
+        values[self._places] = matrix.data[self._kept]
+        return values
 
 
 # An analysis costs several factorisations. It lasts as long as a surface that has used it.
@@ -188,6 +190,7 @@ class SparseQuadraticModel:
 
     def __init__(self, surface: Surface, at: Derivatives, memory: Array | None = None) -> None:
         self.at, hessian = at, at.hessian.tocsr()
+        hessian.sum_duplicates()  # which leaves one triangle in the order of its pattern
         self._analysis = _analysis_for(surface, hessian)
         self._pattern, self._values = self._analysis.pattern, -self._analysis.values(hessian)
         diagonal = self._values[self._pattern.diagonal]

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from pointfit.numerics.cholesky import Factor, Pattern
+from pointfit.numerics.cholesky import Factor, Pattern, solve_factored
 from pointfit.numerics.types import Array
 
 _CANCELS = 1e-6  # a difference from one below this keeps fewer than ten digits
@@ -93,9 +93,7 @@ class DenseFactor(Factor):
         return super().logdet - 2 * self._map.log_jacobian
 
     def _solve_white(self, right: Array) -> Array:
-        if right.ndim == 1:  # LAPACK's solver takes several times as long for one vector
-            return blas.dtrsv(self._upper, blas.dtrsv(self._upper, right, trans=True))
-        return lapack.dpotrs(self._upper, right)[0]
+        return solve_factored(self._upper, right)
 
     def solve(self, right: Array) -> Array:
         return self._map.colour(self._solve_white(self._map.colour(right, transposed=True)))

@@ -133,6 +133,10 @@ class Units(ABC):
         """A start at least as good as `x`, for the climb on all the units."""
         return x
 
+    def rough_derivatives(self, x: Array, free: Array) -> Derivatives | None:
+        """With a Hessian that is only good enough to step by, if that costs much less."""
+        return None
+
     def landmarks(self) -> tuple[Array, list[Array]]:
         """Coordinates that enter the rows directly, and the data columns that they meet there."""
         return np.empty(0, int), []

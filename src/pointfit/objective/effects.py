@@ -1,25 +1,22 @@
 """The inner problem of a Laplace approximation: the joint density as a function of the effects."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from itertools import combinations_with_replacement
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from scipy import sparse
 
-from pointfit.algebra.expression import ZERO
-from pointfit.algebra.kernel import Key
 from pointfit.numerics.cholesky import Factor, Pattern
 from pointfit.numerics.differences import Differencer, slopes
-from pointfit.numerics.pairs import Pairs, pair_count
-from pointfit.numerics.types import Array, Matrix, dense, summing_matrix
+from pointfit.numerics.types import Array, dense, summing_matrix
 from pointfit.objective.base import Objective
+from pointfit.objective.effect_rows import EffectRows, Table, joined, weighted_sum
 from pointfit.objective.joint import Joint
-from pointfit.terms.base import widened
 from pointfit.terms.rowwise import RowTerm
 
 MOST_PAIRS = 4e7
+_CHUNK_ENTRIES = 2**20  # rows times directions that are held at once
+_MOST_CHUNKS = 6  # each of which reads the whole design
 
 
 class System(Protocol):
@@ -53,65 +50,16 @@ class Effects(Protocol):
         """How the gradient in the effects changes along each column."""
 
 
-class _Rows:
-    """One term, with a sparse map `loadings[k]` from the effects to each predictor that has any."""
+class Slopes(NamedTuple):
+    """What one term adds to the gradient of the approximation, at the mode of the effects.
 
-    def __init__(self, term: RowTerm, weights: Array | None, latent: Array) -> None:
-        self.term, self.weights = term, weights
-        place = np.full(term.size, -1)
-        place[latent] = np.arange(len(latent))
-        self.matrices = term.matrices(slice(0, term.count))
-        blocks = [
-            (k, np.array([j]), np.ones((term.count, 1)))
-            for k, j in term.scalars.items()
-            if place[j] >= 0
-        ]
-        blocks += [
-            (d.predictor, d.index, m) for d, m in zip(term.designs, self.matrices, strict=True)
-        ]
-        self.loadings: dict[int, Matrix] = {}
-        for predictor, index, matrix in blocks:
-            if (own := place[index] >= 0).any():
-                part = widened(
-                    sparse.csr_array(matrix if own.all() else matrix[:, own]),
-                    place[index[own]],
-                    len(latent),
-                )
-                self.loadings[predictor] = (
-                    self.loadings[predictor] + part if predictor in self.loadings else part
-                )
-        self.loadings = dict(sorted(self.loadings.items()))
-        self.transposed = {predictor: loading.T for predictor, loading in self.loadings.items()}
+    To first order, a row's share of the approximation is its density f plus each of the
+    `multipliers` times the derivative of f by that key. Its slopes are the `cotangents`.
+    """
 
-        def nonzero(keys: Iterable[Key]) -> tuple[tuple[int, ...], ...]:
-            ordered = dict.fromkeys(tuple(sorted(key)) for key in keys)
-            return tuple(key for key in ordered if term.kernel.derivative(key) is not ZERO)
-
-        every = range(term.width)
-        self.pairs = nonzero(combinations_with_replacement(self.loadings, 2))
-        self.inner_keys = ((), *((k,) for k in self.loadings), *self.pairs)
-        self.mixed = nonzero((k, c) for k in self.loadings for c in every)
-        self.third = nonzero((*pair, c) for pair in self.pairs for c in every)
-        self.outer_keys = (*((c,) for c in every), *self.mixed, *self.third)
-        self.maps: list[Pairs] = []
-
-    @property
-    def pair_count(self) -> float:
-        return sum(pair_count(self.loadings[a], self.loadings[b]) for a, b in self.pairs)
-
-    def entries(self) -> list[Pairs]:
-        """For each pair of predictors, what a row's curvature adds to the upper triangle."""
-        return [Pairs(self.loadings[a], self.loadings[b]) for a, b in self.pairs]
-
-    def table(self, keys: tuple[Key, ...], predictors: list[Any]) -> dict[Key, Array]:
-        return dict(zip(keys, self.term.table(keys, predictors, self.weights), strict=True))
-
-    def mixed_product(self, table: dict[Key, Array], c: int, moves: dict[int, Any]) -> Any:
-        keys = ((min(c, k), max(c, k), move) for k, move in moves.items())
-        return sum(
-            (table[a, b] * move for a, b, move in keys if (a, b) in table),
-            np.zeros(self.term.count),
-        )
+    table: Table
+    multipliers: Table
+    cotangents: list[Array]
 
 
 class RowEffects:
@@ -121,7 +69,7 @@ class RowEffects:
         self,
         joint: Joint,
         latent: Array,
-        rows: list[_Rows],
+        rows: list[EffectRows],
         more: Sequence[tuple[Array, Array]] = (),
     ) -> None:
         """The pattern also has room for `more` entries."""
@@ -150,7 +98,7 @@ class RowEffects:
             if np.isin(part.term.depends, latent).any():
                 if not isinstance(part.term, RowTerm):
                     return None
-                rows.append(_Rows(part.term, weights, latent))
+                rows.append(EffectRows(part.term, weights, latent))
         affordable = sum(own.pair_count for own in rows) < MOST_PAIRS
         return cls(joint, latent, rows) if affordable else None
 
@@ -215,46 +163,38 @@ class RowEffects:
 
         return inner
 
-    def cotangents(self, x: Array, factor: Factor) -> list[list[Array]]:
-        """The derivative of the Laplace approximation in each linear predictor of each row."""
-        return self.cotangents_by(x, factor.inverse, factor.solve)
-
-    def cotangents_by(
-        self, x: Array, inverse: Array, solve: Callable[[Array], Array]
-    ) -> list[list[Array]]:
-        """The same, from the inverse Hessian on the pattern and a way to multiply by all of it."""
-        inverse = 2 * inverse
-        inverse[self.pattern.diagonal] /= 2
-        tables, cotangents, total = [], [], np.zeros(len(self.latent))
+    def slopes(self, x: Array, inverse: Array, solve: Callable[[Array], Array]) -> list[Slopes]:
+        """From the inverse Hessian on the pattern, and a way to multiply by all of it."""
+        halved = inverse.copy()
+        halved[self.pattern.diagonal] /= 2
+        found, total = [], np.zeros(len(self.latent))
         for own in self.rows:
             table = own.table(own.outer_keys, own.term.predictors(x, own.matrices))
-            found = [table[c,] for c in range(own.term.width)]
-            for pair, spread in zip(own.pairs, own.maps, strict=True):
-                keys = [
-                    (c, key)
-                    for c in range(own.term.width)
-                    if (key := tuple(sorted((*pair, c)))) in table
-                ]
-                leverage = spread.to_rows(inverse) / 2 if keys else None
-                for c, key in keys:
-                    found[c] += table[key] * leverage
+            every = [(c,) for c in range(own.term.width)]
+            leverages: Table = {
+                pair: spread.to_rows(halved)
+                for pair, spread in zip(own.pairs, own.maps, strict=True)
+                if any(joined(pair, c) in table for c in every)
+            }
+            for c in every if leverages else ():
+                table[c] += weighted_sum(table, c, leverages)
             for k, transposed in own.transposed.items():
-                total += transposed @ found[k]
-            tables.append(table)
-            cotangents.append(found)
+                total += transposed @ table[k,]
+            found.append(Slopes(table, leverages, [table[c] for c in every]))
         # The mode moves with the parameters; one solve accounts for that in all of them.
         adjoint = solve(total)
-        for own, table, found in zip(self.rows, tables, cotangents, strict=True):
-            moves = {k: loading @ adjoint for k, loading in own.loadings.items()}
-            for c in range(own.term.width):
-                found[c] += own.mixed_product(table, c, moves)
-        return cotangents
+        for own, (table, multipliers, cotangents) in zip(self.rows, found, strict=True):
+            moves: Table = {(k,): loading @ adjoint for k, loading in own.loadings.items()}
+            for predictor, cotangent in enumerate(cotangents):
+                cotangent += weighted_sum(table, (predictor,), moves)
+            multipliers |= moves
+        return found
 
-    def pull_back(self, by_row: list[list[Array]], free: Array | None = None) -> Array:
-        """From `cotangents` to the gradient, which need be right only in the `free` coordinates."""
+    def pull_back(self, by_row: list[Slopes], free: Array | None = None) -> Array:
+        """The gradient of the rows, which need be right only in the `free` coordinates."""
         total, is_free = np.zeros(self.joint.size), np.full(self.joint.size, free is None)
         is_free[[] if free is None else free] = True
-        for own, cotangents in zip(self.rows, by_row, strict=True):
+        for own, (_, _, cotangents) in zip(self.rows, by_row, strict=True):
             for predictor, position in own.term.scalars.items():
                 total[position] += cotangents[predictor].sum()
             for design, matrix in zip(own.term.designs, own.matrices, strict=True):
@@ -263,20 +203,24 @@ class RowEffects:
         return total
 
     def gradient(self, x: Array, factor: Factor, free: Array) -> Array:
-        total = self.pull_back(self.cotangents(x, factor), free)
+        total = self.pull_back(self.slopes(x, factor.inverse, factor.solve), free)
         for part, weights in self.others:
             total += part.term.evaluate(x, 1, weights).gradient
         return total[free]
 
+    def chunks(self, directions: int) -> Iterator[slice]:
+        """So many directions, a few at a time to bound the memory."""
+        length = max(_CHUNK_ENTRIES // self.count, directions // _MOST_CHUNKS, 1)
+        return (slice(first, first + length) for first in range(0, directions, length))
+
     def cross(self, x: Array, directions: Array) -> Array:
-        found = np.zeros((len(self.latent), directions.shape[1]))
-        for own in self.rows:
+        found = np.zeros((directions.shape[1], len(self.latent)))
+        for own in self.rows if len(found) else ():
             table = own.table(own.mixed, own.term.predictors(x, own.matrices))
-            for column, direction in zip(found.T, directions.T, strict=True):
-                moves = dict(enumerate(own.term.predictors(direction, own.matrices)))
-                for k, transposed in own.transposed.items():
-                    column += transposed @ own.mixed_product(table, k, moves)
-        return found
+            for chunk in self.chunks(len(found)):
+                for total, moves in zip(found[chunk], own.moves(directions[:, chunk]), strict=True):
+                    own.add_cross(table, moves, total)
+        return found.T
 
 
 class GeneralEffects:

@@ -126,6 +126,8 @@ class GaussianModel:
         for sweep in range(_MOST_SWEEPS):
             residual = np.hstack(list(map(_update, self.sites, *found[2:]))) / units
             mismatch = float(np.vdot(residual, residual))
+            if not np.isfinite(mismatch):
+                return None
             if tolerance == ROUGH and not sweep:
                 tolerance = max(ROUGH, _ROUGH_SHARE * min(mismatch, len(unit) * _ROUGH_SHARE))
             if mismatch < tolerance or least < mismatch < _AT_ROUNDING:

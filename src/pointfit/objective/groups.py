@@ -23,9 +23,8 @@ class Groups(Partition):
     def scores(self, x: Array, factor: Factor, basis: Array) -> Array:
         effects = self.effects
         total = self.other_scores(effects.others, effects.latent, x, basis)
-        for own, cotangents, groups in zip(
-            effects.rows, effects.cotangents(x, factor), self.of_row, strict=True
-        ):
+        slopes = effects.slopes(x, factor.inverse, factor.solve)
+        for own, (_, _, cotangents), groups in zip(effects.rows, slopes, self.of_row, strict=True):
             moves = own.term.predictors(basis.T, own.matrices)
             rows: Any = sum(
                 cotangent * move for cotangent, move in zip(cotangents, moves, strict=True)

@@ -1,6 +1,7 @@
 """The Laplace approximation: continuous effects integrated out around their conditional mode."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -8,21 +9,21 @@ import numpy as np
 from pointfit.errors import Finding, ModelError
 from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.differences import GradientDifferencer
-from pointfit.numerics.types import Array, Derivatives, dense, summing_matrix
+from pointfit.numerics.types import EXACT, Array, Derivatives, summing_matrix
 from pointfit.objective.base import Latent, Objective, Traits, Units
 from pointfit.objective.effects import Effects, GeneralEffects, RowEffects
 from pointfit.objective.groups import Groups
 from pointfit.objective.joint import Joint
+from pointfit.objective.laplace_hessian import Estimate, estimate_hessian
 from pointfit.objective.linked_effects import LinkedEffects
 from pointfit.objective.links import reads
-from pointfit.objective.modes import ModeFinder, Peak
+from pointfit.objective.modes import ModeFinder, Peak, Tangent
 from pointfit.objective.process_sample import process_sample
 from pointfit.terms.breakpoints import Breakpoint
 from pointfit.terms.threads import threads_for
 
 _PRECISION = 1e-12  # of a Hessian that is differenced from the exact gradient
 _SAMPLE_ROWS = 6000
-_ROUGH_STEP = 1e-5  # on a log scale
 
 
 class LaplaceMarginal(Objective, Units, Latent):
@@ -60,6 +61,7 @@ class LaplaceMarginal(Objective, Units, Latent):
         self._modes = ModeFinder(self.effects, coordinates, strides[coordinates])
         self._recent: tuple[Peak, ...] = ()  # the last two, since a search often steps back
         self._slope: tuple[Array, Array, Array] | None = None
+        self._tangent: Tangent | None = None  # from the last Hessian
 
     @property
     def traits(self) -> Traits:
@@ -86,8 +88,9 @@ class LaplaceMarginal(Objective, Units, Latent):
                 self._recent = known, *(other for other in self._recent if other is not known)
                 return known
         last = self._recent[0] if self._recent else None
+        shift = self._tangent.shift(x - last.x, self.strides) if last and self._tangent else 0.0
         with threads_for(last.factor.dense_work if last else 0):
-            found = self._modes.solve(x, last, self.start[self.coordinates])
+            found = self._modes.solve(x, last, shift, self.start[self.coordinates])
         if found is not None:
             self._recent = found, *self._recent[:1]
         return found
@@ -116,40 +119,76 @@ class LaplaceMarginal(Objective, Units, Latent):
             return Derivatives(-np.inf)
         if not order:
             return Derivatives(self._laplace(peak))
+        hessian = None
+        if order == 2:
+            hessian = self._by_formula(peak, free) if basis is None else None
+            hessian = self._by_differences(peak, free, basis) if hessian is None else hessian
+        own = self._gradient(x, free)
+        return Derivatives(self._laplace(peak), own if basis is None else own @ basis, hessian)
+
+    @contextmanager
+    def _gradients_near(self, peak: Peak, free: Array) -> Iterator[Callable[[Array], Array]]:
+        """The gradient as a function of the free coordinates. Its modes are then forgotten."""
+        kept = self._recent, self._slope
 
         def gradient(z: Array) -> Array:
-            point = x.copy()
+            point = peak.x.copy()
             point[free] = z
             return self._gradient(point, free)
 
-        own, hessian = gradient(x[free]), None
-        if order == 2:
-            kept = self._recent, self._slope
-            hessian = self._differencer.hessian(
-                gradient, x[free], own, self.strides[free], free.tobytes(), basis
-            )
-            self._recent, self._slope = kept
-        return Derivatives(self._laplace(peak), own if basis is None else own @ basis, hessian)
-
-    def rough_derivatives(self, x: Array, free: Array) -> Derivatives:
-        """With a Hessian that is good enough to step by, and costs a gradient for each scale.
-
-        The log-determinant hardly bends with the other parameters, and is left out of their block.
-        """
-        is_scale, peak = np.isfinite(self.strides[free]), self.peak(x)
-        if peak is None or is_scale.all() or not isinstance(self.effects, RowEffects):
-            return self.evaluate(x, 2, free)
-        plain, here = free[~is_scale], self.evaluate(x, 1, free)
-        cross = self.effects.cross(peak.x, dense(summing_matrix(plain, self.size)))
-        block = self.joint.evaluate(peak.x, 2, plain, np.eye(len(plain))).hessian
-        hessian, kept = np.zeros((len(free), len(free))), (self._recent, self._slope)
-        hessian[np.ix_(~is_scale, ~is_scale)] = block + cross.T @ peak.factor.solve(cross)
-        for k in np.flatnonzero(is_scale):
-            moved = x.copy()
-            moved[free[k]] += _ROUGH_STEP
-            hessian[k] = hessian[:, k] = (self._gradient(moved, free) - here.gradient) / _ROUGH_STEP
+        yield gradient
         self._recent, self._slope = kept
-        return here._replace(hessian=hessian)
+
+    def _by_differences(self, peak: Peak, free: Array, basis: Array | None) -> Array:
+        here, moves = self._gradient(peak.x, free), []
+        with self._gradients_near(peak, free) as gradient:
+
+            def noted(z: Array) -> Array:
+                if np.isfinite(found := gradient(z)).all():
+                    moves.append(self._recent[0].x - peak.x)
+                return found
+
+            hessian = self._differencer.hessian(
+                noted, peak.x[free], here, self.strides[free], free.tobytes(), basis
+            )
+        if basis is None and moves:
+            self._tangent = Tangent.through(np.array(moves), free, self.coordinates)
+        return hessian
+
+    def _estimate(self, peak: Peak, free: Array) -> Estimate | None:
+        """None where differences are as quick, or the rows have no exact derivatives."""
+        effects = self.effects
+        if not (isinstance(effects, RowEffects) and len(free)):
+            return None
+        if self.joint.traits.precision > EXACT:
+            return None
+        if self._differencer.central and not effects.pattern.is_diagonal:
+            return None
+        with threads_for(peak.factor.dense_work):
+            found = estimate_hessian(effects, peak.x, peak.factor, free)
+        if not np.isfinite(found.hessian).all():
+            return None
+        self._slope, self._tangent = (peak.x, free, found.gradient), Tangent(free, found.tangent)
+        return found
+
+    def _by_formula(self, peak: Peak, free: Array) -> Array | None:
+        """With differences for the columns whose trace is too noisy, as a scale's usually is."""
+        if (found := self._estimate(peak, free)) is None:
+            return None
+        if (noisy := found.noisy_columns()) is None:
+            return None
+        hessian, z, length = found.hessian, peak.x[free], self._differencer.length
+        with self._gradients_near(peak, free) as gradient:
+            for k in noisy:
+                step = length * min((-hessian[k, k]) ** -0.5, self.strides[free[k]])
+                change = gradient(z + step * (np.arange(len(z)) == k)) - found.gradient
+                hessian[k] = hessian[:, k] = change / step
+        return hessian if np.isfinite(hessian).all() else None
+
+    def rough_derivatives(self, x: Array, free: Array) -> Derivatives | None:
+        if (peak := self.peak(x)) is None or (found := self._estimate(peak, free)) is None:
+            return None
+        return Derivatives(self._laplace(peak), found.gradient, found.hessian)
 
     def with_modes(self, x: Array) -> Array:
         peak = self.peak(x)

@@ -19,7 +19,8 @@ from pointfit.numerics.differences import slopes
 from pointfit.numerics.types import Array
 from pointfit.numerics.whitened import DenseFactor, Whitened
 from pointfit.objective.base import Objective
-from pointfit.objective.effects import MOST_PAIRS, Inner, RowEffects, _Rows
+from pointfit.objective.effect_rows import EffectRows
+from pointfit.objective.effects import MOST_PAIRS, Inner, RowEffects
 from pointfit.objective.gaussian_rows import GaussianRows
 from pointfit.objective.joint import Joint
 from pointfit.objective.links import Links, NotLinearError, Process, find_links
@@ -60,7 +61,7 @@ class LinkedEffects:
             self.gaussians.append(GaussianRows(part.term, part.row_weights(joint.weights), loading))
         extended = Joint(links.rows, links.size, joint.count, joint.weights)
         pairs = zip(extended.parts, extended.row_weights, strict=True)
-        rows = [_Rows(part.term, weights, self.working) for part, weights in pairs]  # type: ignore[arg-type]
+        rows = [EffectRows(part.term, weights, self.working) for part, weights in pairs]  # type: ignore[arg-type]
         if sum(own.pair_count for own in rows) > MOST_PAIRS:
             raise NotLinearError
         self.rows = RowEffects(extended, self.working, rows, [g.entries for g in self.gaussians])
@@ -214,7 +215,7 @@ class LinkedEffects:
             adjoints.extend(self._forward(at, factor.solve(whole)))
             return adjoints[1]
 
-        extended = self.rows.pull_back(self.rows.cotangents_by(point, inverse, solve))
+        extended = self.rows.pull_back(self.rows.slopes(point, inverse, solve))
         total = extended[: len(x)]
         for part in links.others:
             total += part.term.evaluate(x, 1, part.row_weights(self.joint.weights)).gradient

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from pointfit.numerics.types import Array, Matrix, dense
-from pointfit.objective.effects import _Rows
+from pointfit.objective.effect_rows import EffectRows
 from pointfit.objective.joint import Joint, Part
 from pointfit.terms.base import LARGEST_DENSE, Term
 from pointfit.terms.coloured import Coloured
@@ -36,7 +36,7 @@ class Linear:
         if core is None or any(reads(own, latent) for own in inner):
             raise NotLinearError
         assert isinstance(term, RowTerm | Composite)
-        rows, self.term = _Rows(core, None, latent), term
+        rows, self.term = EffectRows(core, None, latent), term
         if rows.pairs:
             raise NotLinearError
         self.is_constant = not rows.mixed

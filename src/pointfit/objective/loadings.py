@@ -37,8 +37,7 @@ def split_designs(core: RowTerm, latent: Array) -> tuple[dict[int, Matrix], list
     """The sparse map from the latent coordinates to each predictor, and the designs of the rest."""
     place = np.full(core.size, -1)
     place[latent] = np.arange(len(latent))
-    ones = np.ones((core.count, 1))
-    blocks = [(k, np.array([j]), ones) for k, j in core.scalars.items()]
+    blocks = [(k, np.array([j]), np.ones((core.count, 1))) for k, j in core.scalars.items()]
     matrices = core.matrices(slice(0, core.count))
     blocks += [(d.predictor, d.index, m) for d, m in zip(core.designs, matrices, strict=True)]
     loadings: dict[int, Matrix] = {}
@@ -48,8 +47,10 @@ def split_designs(core: RowTerm, latent: Array) -> tuple[dict[int, Matrix], list
         if own.any():
             part = sparse.csr_array(matrix if own.all() else matrix[:, own])
             part = widened(part, place[index[own]], len(latent))
-            loadings[k] = loadings[k] + part if k in loadings else part.copy()
-            loadings[k].eliminate_zeros()  # a row that multiplies an effect by 0 does not read it
+            if not part.data.all():  # a row that multiplies an effect by 0 does not read it
+                part = part.copy()
+                part.eliminate_zeros()
+            loadings[k] = loadings[k] + part if k in loadings else part
         if not own.all():
             designs.append(Design(k, index[~own], matrix[:, ~own] if own.any() else matrix))
     return dict(sorted(loadings.items())), designs

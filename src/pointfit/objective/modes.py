@@ -22,6 +22,7 @@ _MOST_IDLE_STEPS = 3  # that gain nothing, which rounding then limits
 _CHORD_RATE = 0.03  # of the decrement from one step to the next
 _WORK_OF_A_ROW = 2000  # floating-point operations of BLAS that take as long as one row's gradient
 _WORK_OF_A_CALL = 2e7
+_LINEAR_SHARE = 0.1  # of the longest step in a log scale, over which the mode moves along a line
 
 
 class Peak(NamedTuple):
@@ -30,6 +31,24 @@ class Peak(NamedTuple):
     x: Array
     value: float
     factor: Factor
+
+
+class Tangent(NamedTuple):
+    """The slope of the mode in the `free` coordinates, which foretells where a search will end."""
+
+    free: Array
+    slopes: Array
+
+    @classmethod
+    def through(cls, moves: Array, free: Array, effects: Array) -> "Tangent":
+        """By least squares, from short moves of all the coordinates between one mode and others."""
+        units = np.abs(moves[:, free]).max(0) + 1e-300
+        inverse = np.linalg.pinv(moves[:, free] / units)
+        return cls(free, (inverse @ moves[:, effects]).T / units)
+
+    def shift(self, move: Array, strides: Array) -> Array | float:
+        is_near = np.all(np.abs(move[self.free]) < _LINEAR_SHARE * strides[self.free])
+        return self.slopes @ move[self.free] if is_near else 0.0
 
 
 class ModeFinder:
@@ -67,12 +86,15 @@ class ModeFinder:
             u, at, previous = u + step, there, decrement
         return u, at
 
-    def solve(self, x: Array, last: Peak | None, start: Array) -> Peak | None:
-        """From the `last` mode or from the effects `start`. None if there is no regular mode."""
+    def solve(self, x: Array, last: Peak | None, shift: Array | float, start: Array) -> Peak | None:
+        """From the `last` mode with its expected `shift`, or else from the effects `start`.
+
+        None if there is no regular mode.
+        """
         inner = self.effects.given(x)
         if last is None:
             return self._climb(x, inner, start, inner(start), None)
-        u = last.x[self.coordinates]
+        u = last.x[self.coordinates] + shift
         warm = inner(u)
         guesses: list[tuple[Array, Inner | None, Factor | None]]
         guesses = [(u, warm, last.factor), (start, None, None)]

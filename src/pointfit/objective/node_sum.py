@@ -128,8 +128,11 @@ class NodeSum:
         for t, (part, core) in enumerate(zip(self.parts, self._cores, strict=True)):
             (loadings, designs), group = self._split[t], groups.of_row[t]
             weights = part.row_weights(self.joint.weights)
-            rows = np.flatnonzero((group >= 0) & (True if weights is None else weights > 0))
-            rows = rows[np.argsort(group[rows], kind="stable")]
+            is_kept = (group >= 0) & (group < self.count)
+            rows = np.flatnonzero(is_kept if weights is None else is_kept & (weights > 0))
+            # NumPy sorts short integers by counting.
+            short = group[rows].astype(np.min_scalar_type(self.count))
+            rows = rows[np.argsort(short, kind="stable")]
             renumbered = [
                 Design(design.predictor, np.searchsorted(self.visible, index), design.matrix[rows])
                 for design, index in zip(designs, self._indices[t], strict=True)
@@ -139,7 +142,7 @@ class NodeSum:
                     core.kernel,
                     [column[rows] if column.ndim else column for column in core.columns],
                     renumbered,
-                    {k: dense(loading @ slots)[rows].T.copy() for k, loading in loadings.items()},
+                    {k: dense(loading[rows] @ slots).T.copy() for k, loading in loadings.items()},
                     None if weights is None else weights[rows],
                     group[rows],
                     groups.count,
@@ -150,8 +153,7 @@ class NodeSum:
     def sample(self, count: int) -> "NodeSum":
         """So many of the groups, weighted to stand for all."""
         some = copy.copy(self)
-        some._terms, some._blocks = self._terms, {}
-        some.count, some.weight = count, self.count / count
+        some.count, some.weight, some._blocks = count, self.count / count, {}
         return some
 
     def reweighted(self, by_unit: Array) -> "NodeSum":
@@ -241,19 +243,23 @@ class NodeSum:
         found[self.groups.of_effect] = self.units.of_effect
         return found
 
-    def scores(self, x: Array, sums: Sums, basis: Array) -> Array:
-        """The weighted gradient of each of the `units` along `basis`."""
-        steps, units = self._tangent(x) @ basis, self.units
-        total = np.zeros((self.groups.count, basis.shape[1]))
+    def group_scores(self, x: Array, sums: Sums, basis: Array) -> Array:
+        """The gradient of each group's sum along `basis`."""
+        steps, total = self._tangent(x) @ basis, np.zeros((self.count, basis.shape[1]))
         for block, cotangents in sums.cotangents:
             for own, slopes in zip(block.terms, cotangents, strict=True):
                 for design in own.designs:
                     moves = design.matrix @ steps[design.index]
                     total[block.groups] += own.add_up(moves.T * slopes[design.predictor]).T
+        return total
+
+    def scores(self, x: Array, sums: Sums, basis: Array) -> Array:
+        """The weighted gradient of each of the `units` along `basis`."""
+        total, units = self.group_scores(x, sums, basis), self.units
         others = list(zip(self.rest.parts, self.rest.row_weights, strict=True))
-        return summing_matrix(self.unit_of_group, units.count) @ total + units.other_scores(
-            others, self.latent, x, basis
-        )
+        return summing_matrix(
+            self.unit_of_group[: self.count], units.count
+        ) @ total + units.other_scores(others, self.latent, x, basis)
 
 
 def _sum(

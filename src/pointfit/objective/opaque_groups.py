@@ -10,6 +10,7 @@ from scipy import sparse, special
 from pointfit.numerics.types import Array
 from pointfit.objective.joint import Joint
 from pointfit.objective.laplace import LaplaceMarginal
+from pointfit.objective.linked_effects import LinkedEffects
 from pointfit.objective.loadings import Partition, reads
 from pointfit.objective.quadrature import product_rule, upper_roots
 
@@ -37,6 +38,10 @@ class OpaqueGroups:
             return None
         x = laplace.start.copy()
         x[latent] += _NEARBY * rng.standard_normal(len(latent))
+        if isinstance(laplace.effects, LinkedEffects):
+            roots = (own.matrices.roots(x) for own in laplace.effects.links.processes)
+            if any(own and np.count_nonzero(own.lower[0, -1]) > _LARGEST_GROUP for own in roots):
+                return None
         for term in (part.term for part in joint.parts if reads(part.term, latent)):
             last = term.evaluate(x, 1, np.eye(1, term.count, term.count - 1)[0]).gradient
             is_linked = last is None or np.count_nonzero(last[latent]) > _LARGEST_GROUP

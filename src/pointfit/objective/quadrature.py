@@ -150,6 +150,13 @@ class Quadrature(Refinement):
             self._last = x.copy(), free, found
         return found
 
+    def by_group(self, x: Array, basis: Array) -> Array | None:
+        """Each group's weighted log-likelihood, followed by its slopes along `basis`."""
+        if (sums := self._sums(x, 1)) is None:
+            return None
+        slopes = self.sums.group_scores(x, sums, basis)
+        return self.sums.weight * np.column_stack([sums.values, slopes])
+
     def check_derivatives(self, x: Array) -> bool:
         """Also Louis's last Hessian, if that was taken near a maximum."""
         changed, last, self._last = self.base.check_derivatives(x), self._last, None

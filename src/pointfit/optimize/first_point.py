@@ -91,7 +91,8 @@ def prepare(problem: Problem, initvals: Mapping[str, Any]) -> tuple[RestrictedOb
     )
     z, objective = restricted.origin[restricted.free], restricted.objective
     traits = objective.traits
-    if (traits.is_concave or traits.work > tol.SEARCH_BUDGET) and not traits.reads_disk:
+    is_costly = traits.work > tol.SEARCH_BUDGET or len(objective.latent.coordinates) > 0
+    if (traits.is_concave or is_costly) and not traits.reads_disk:
         samples = objective.units.subsamples()
         if samples and np.isfinite(restricted.on(samples[0])(z, 0).value):
             return restricted, z

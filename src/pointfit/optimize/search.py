@@ -12,9 +12,8 @@ import numpy as np
 
 import pointfit.tolerances as tol
 from pointfit.numerics.newton import quasi_newton
-from pointfit.numerics.types import Array
+from pointfit.numerics.types import Array, Derivatives
 from pointfit.objective.base import Objective
-from pointfit.objective.laplace import LaplaceMarginal
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.ascent import QUICK_ITERATIONS, local_ascent
 from pointfit.optimize.em import em_steps, has_twins
@@ -116,8 +115,9 @@ class Search:
 
     def _approach(self, sample: Objective, z: Array, otherwise: Array) -> Array:
         """Climb on a sample of the rows, as far as the sample can be trusted."""
-        weight = self.restricted.objective.units.count / sample.units.count
-        tolerance = tol.SAMPLE_CONVERGED * weight
+        tolerance, units = tol.SAMPLE_CONVERGED, sample.units
+        if units.weights is not None:  # it stands for all the rows
+            tolerance *= self.restricted.objective.units.count / units.count
         found = local_ascent(self.restricted.on(sample), z, tolerance, QUICK_ITERATIONS)
         x = found.restricted.lift(found.ascent.z)
         return otherwise if x is None else x
@@ -140,16 +140,18 @@ class Search:
 
     def _finish(self, points: list[Array], initial: Array) -> LocalMaxima:
         restricted, free = self.restricted, self.restricted.free
-        found = LocalMaxima(restricted)
+        found, units = LocalMaxima(restricted), restricted.objective.units
+
+        def rough(z: Array) -> Derivatives | None:
+            return units.rough_derivatives(restricted.point(z), free)
+
         for x in points:
             # In memory the corrected sample makes this climb itself, and keeps its Hessian.
             for sample in self.samples[1:] if restricted.objective.traits.reads_disk else ():
                 x = self._approach(sample, x[free], x)
-            x = restricted.objective.units.head_start(x) if len(points) == 1 else x
+            x = units.head_start(x) if len(points) == 1 else x
             z = scan_jumps(restricted, x[free], nearby=True)
-            if isinstance(restricted.objective, LaplaceMarginal) and not restricted.constraints:
-                at = restricted.objective.rough_derivatives(restricted.point(z), free)
-                z = quasi_newton(restricted, z, at)
+            z = z if restricted.constraints else quasi_newton(restricted, z, rough)
             found.add(certify_by_surrogate(restricted, z, initial, self.certify, self.samples))
         if not found.maxima:
             found.add(last := self.certify(restricted, initial[free], initial))

@@ -104,16 +104,28 @@ def designs_for(
         small = count * len(scalars) <= _LARGEST_STACK
         designs.append(design.take(slice(None)) if small else design)
     if gathers:
-        picks, values = (np.column_stack(part).ravel() for part in zip(*gathers, strict=True))
-        used = np.bincount(picks) > 0
-        starts = np.arange(0, len(picks) + 1, len(gathers))
-        kind = sparse.get_index_dtype(maxval=len(picks))
-        columns = (np.cumsum(used, dtype=kind) - 1)[picks]
-        matrix = sparse.csr_array((values, columns, starts.astype(kind)), (count, used.sum()))
-        if len(gathers) > 1:
-            matrix.sum_duplicates()
-        designs.append(Design(predictor, np.flatnonzero(used), _stored(matrix)))
+        designs.append(_gathered(predictor, gathers, count))
     return designs
+
+
+def _gathered(predictor: int, gathers: Sequence[tuple[Array, Array]], count: int) -> Design:
+    """Each row adds up some parameters that it picks, times its own coefficients."""
+    gathers = sorted(gathers, key=lambda gather: gather[0][0])  # so that rows need no sorting
+    used = np.zeros(max(picks.max() for picks, _ in gathers) + 1, bool)
+    for picks, _ in gathers:
+        used[picks] = True
+    shape, kind = (count, len(gathers)), sparse.get_index_dtype(maxval=count * len(gathers))
+    number, columns, values = (
+        np.cumsum(used, dtype=kind) - 1,
+        np.empty(shape, kind),
+        np.empty(shape),
+    )
+    for k, (picks, coefficients) in enumerate(gathers):
+        columns[:, k], values[:, k] = number[picks], coefficients
+    starts = np.arange(0, values.size + 1, len(gathers), dtype=kind)
+    matrix = sparse.csr_array((values.ravel(), columns.ravel(), starts), (count, used.sum()))
+    matrix.sum_duplicates()
+    return Design(predictor, np.flatnonzero(used), _stored(matrix))
 
 
 def _stored(matrix: Matrix) -> Matrix:

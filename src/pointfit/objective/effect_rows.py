@@ -1,0 +1,80 @@
+"""The rows of one term, as a function of the effects that enter its linear predictors."""
+
+from collections.abc import Iterable
+from itertools import combinations_with_replacement
+from typing import Any
+
+from pointfit.algebra.expression import ZERO
+from pointfit.algebra.kernel import Key
+from pointfit.numerics.pairs import Pairs, pair_count
+from pointfit.numerics.types import Array
+from pointfit.objective.loadings import split_designs
+from pointfit.terms.rowwise import RowTerm
+
+type Table = dict[Key, Array]  # a value for each row, by the predictors of a derivative
+
+
+def joined(*keys: Key) -> Key:
+    return tuple(sorted(sum(keys, ())))
+
+
+def weighted_sum(table: Table, key: Key, factors: dict[Key, Any]) -> Any:
+    """Each factor times the derivative in both its own key and `key`, added up; or 0."""
+    found = (table[k] * own for more, own in factors.items() if (k := joined(key, more)) in table)
+    total = next(found, 0.0)
+    for product in found:
+        total += product
+    return total
+
+
+class EffectRows:
+    """`loadings[k]` is the sparse map from the effects to predictor k, if that has any.
+
+    `designs` have the other parameters. `pairs` are the curvatures in the effects that are not 0.
+    """
+
+    def __init__(self, term: RowTerm, weights: Array | None, latent: Array) -> None:
+        self.term, self.weights = term, weights
+        self.matrices = term.matrices(slice(0, term.count))
+        self.loadings, self.designs = split_designs(term, latent)
+        self.transposed = {predictor: loading.T for predictor, loading in self.loadings.items()}
+        every = [(c,) for c in range(term.width)]
+        self.pairs = self.nonzero(combinations_with_replacement(self.loadings, 2))
+        self.inner_keys = ((), *((k,) for k in self.loadings), *self.pairs)
+        self.mixed = self.nonzero(joined((k,), c) for k in self.loadings for c in every)
+        self.third = self.nonzero(joined(pair, c) for pair in self.pairs for c in every)
+        self.outer_keys = (*every, *self.mixed, *self.third)
+        self.maps: list[Pairs] = []
+
+    def nonzero(self, keys: Iterable[Key]) -> tuple[Key, ...]:
+        derivative = self.term.kernel.derivative
+        return tuple(key for key in dict.fromkeys(keys) if derivative(key) is not ZERO)
+
+    @property
+    def pair_count(self) -> float:
+        return sum(pair_count(self.loadings[a], self.loadings[b]) for a, b in self.pairs)
+
+    def entries(self) -> list[Pairs]:
+        """For each pair of predictors, what a row's curvature adds to the upper triangle."""
+        return [Pairs(self.loadings[a], self.loadings[b]) for a, b in self.pairs]
+
+    def table(self, keys: tuple[Key, ...], predictors: list[Any]) -> Table:
+        return dict(zip(keys, self.term.table(keys, predictors, self.weights), strict=True))
+
+    def moves(self, directions: Array) -> list[Table]:
+        """How the predictors change along each column, with the effects held."""
+        found: list[Table] = [{} for _ in directions.T]
+        for design in self.designs:
+            if not (steps := directions[design.index]).any():
+                continue
+            key, products = (design.predictor,), steps.T @ design.matrix.T
+            for own, step, product in zip(found, steps.T, products, strict=True):
+                if step.any():
+                    own[key] = own[key] + product if key in own else product
+        return found
+
+    def add_cross(self, table: Table, moves: Table, total: Array) -> None:
+        """Add the change that these moves make to the gradient in the effects."""
+        for k, transposed in self.transposed.items():
+            if not isinstance(change := weighted_sum(table, (k,), moves), float):
+                total += transposed @ change
