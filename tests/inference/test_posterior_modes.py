@@ -71,3 +71,45 @@ def test_a_flat_prior_on_the_log_of_a_group_scale_is_improper():
         fit = pf.fit(integrate=["theta"], progressbar=False)
     with pytest.raises(pf.ModelError, match=r"improper.*`log_tau` falls"):
         pf.sample_posterior(fit, progressbar=False)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_potential_can_make_a_posterior_improper(side):
+    """The likelihood is positive at both ends, where 1 / distance has no finite integral."""
+    with pm.Model():
+        t = pm.Uniform("t", 0, 30)
+        pm.Potential("scale", -pm.math.log(30 - t if side else t))
+        y = 1.5 * np.array([28, 8, -3, 7, -1, 1, 18, 12])
+        pm.Normal("y", pm.Normal("mu", 0, 50), pm.math.sqrt(100 + t * t), observed=y)
+        fit = pf.fit(jacobian=True, progressbar=False)
+    with pytest.raises(pf.ModelError, match="improper"):
+        pf.sample_posterior(fit, progressbar=False)
+
+
+@pytest.mark.parametrize("centre", [0.0, 7.0])
+@pytest.mark.parametrize("start", [-1.0, 1.0])
+def test_a_fit_finds_both_roots_of_a_square(centre, start):
+    with pm.Model():
+        a = pm.Normal("a", centre + 2, 5, initval=centre + start)
+        pm.Normal("y", (a - centre) ** 2, 0.3, observed=400.0)
+        fit = pf.fit(progressbar=False)
+    roots = [float(mode.estimate["a"]) - centre for mode in fit.modes]
+    assert roots == pytest.approx([20, -20], abs=0.01)
+
+
+def test_a_fit_finds_the_best_sign_of_each_square():
+    signs = np.array([1, -1, -1, 1, -1])
+    with pm.Model():
+        a = pm.Normal("a", signs, 5, shape=5, initval=np.ones(5))
+        pm.Normal("y", a**2, 0.3, observed=np.full(5, 400.0))
+        assert pf.fit(progressbar=False).estimate["a"].values == pytest.approx(20 * signs, abs=0.01)
+
+
+def test_both_narrow_ridges_of_a_product_get_their_shares():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("a", 0.3, 2) * pm.Normal("b", 0, 2), 0.1, observed=5.0)
+        draws = pf.sample_posterior(pf.fit(progressbar=False), progressbar=False).posterior["a"]
+    grid = np.linspace(-10, 10, 4001)
+    mass = stats.norm.pdf(grid, 0.3, 2) * stats.norm.pdf(5, 0, np.hypot(2 * grid, 0.1))
+    for cut in (-3, -1.5, 0, 1.5, 3):
+        assert (draws < cut).mean() == pytest.approx(mass[grid < cut].sum() / mass.sum(), abs=0.035)

@@ -317,8 +317,8 @@ def test_nuts_can_be_forced(conjugate, options, by):
     assert_follows(tree.posterior["mu"], conjugate[2].ppf)
 
 
-def test_a_poor_run_of_nuts_warns(conjugate):
-    with pytest.warns(UserWarning, match="effective draws"):
+def test_a_poor_run_of_nuts_is_refused(conjugate):
+    with pytest.raises(pf.ModelError, match="effective draws"):
         pf.sample_posterior(conjugate[1], 20, 2, progressbar=False, tune=20)
 
 

@@ -17,8 +17,12 @@ _MOST_VALUES = 250_000_000
 SAMPLE_DIMS = ("chain", "draw")
 
 
+def has_room(count: int, size: int) -> bool:
+    return count * size <= _MOST_VALUES
+
+
 def require_room(count: int, size: int) -> None:
-    if count * size > _MOST_VALUES:
+    if not has_room(count, size):
         raise ModelError(
             f"{count:,} draws of {size:,} values would need {count * size / 1.25e8:.0f} GB. "
             f"Ask for at most {_MOST_VALUES // size:,} draws."

@@ -24,6 +24,7 @@ from pointfit.optimize.progress import quietly
 from pointfit.result import Fit, as_html, as_text
 
 _MOST_EFFECTS, _MOST_DERIVED = 100, 20  # values of a variable, for it to be in the table
+_OWN_OPTIONS = {"draws", "chains", "random_seed", "progressbar", "method"}
 _IMPORTANCE_WORK = 2e10  # floating-point operations to spend on the Pareto k
 _IMPORTANCE_DRAWS = 300, 4000  # the fewest that give a tail to fit, and the most that help
 
@@ -83,10 +84,17 @@ def compare_posterior(
         table = _table(fit, solution, idata["posterior"], ci_prob)
         pareto_k = _pareto_k(solution)
     stats: Any = idata.get("sample_stats", {})
+    attrs = stats.attrs if sampled_here else {}
+    # With options of their own, users may want a short run, which is judged value by value.
+    if attrs.get("problems") and sample_kwargs.keys() <= _OWN_OPTIONS:
+        table["verdict"] = "unclear"
     divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
     holds = bool((table["verdict"] == "holds").all() and not divergences)
-    lines = [*_verdict(table), *_remarks(fit, pareto_k, divergences, sampled_here)]
-    lines += _on_the_sampler(fit, stats.attrs if sampled_here else {})
+    lines = [
+        *_verdict(table, attrs.get("problems", "")),
+        *_remarks(fit, pareto_k, divergences, sampled_here),
+    ]
+    lines += _on_the_sampler(fit, attrs)
     return PosteriorComparison(table, pareto_k, holds, "\n".join(lines), idata)
 
 
@@ -178,7 +186,7 @@ def _pareto_k(solution: Solution) -> float:
     return np.inf if np.isfinite(log_p).mean() < 0.5 else tail_shape(log_p - log_q)
 
 
-def _verdict(table: pd.DataFrame) -> Iterator[str]:
+def _verdict(table: pd.DataFrame, problems: str) -> Iterator[str]:
     holds, fails, unclear = (table[table["verdict"] == w] for w in ("holds", "fails", "unclear"))
     if len(holds):
         where = "every parameter" if len(holds) == len(table) else listing(holds.index)
@@ -196,7 +204,9 @@ def _verdict(table: pd.DataFrame) -> Iterator[str]:
         )
     if len(unclear):
         reason = "the sampler has not converged (see r_hat and ess)"
-        if _is_reliable(unclear).all():
+        if problems and len(unclear) == len(table):
+            reason = f"the sampler has not converged ({problems})"
+        elif _is_reliable(unclear).all():
             reason = "the difference is near the limit, within Monte Carlo error"
         yield f"It is unclear for {listing(unclear.index)}: {reason}. Take more draws."
 

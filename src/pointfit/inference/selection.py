@@ -30,7 +30,8 @@ from pointfit.inference.draws import (
     posterior_problem,
 )
 from pointfit.inference.nesting import require_comparable
-from pointfit.inference.sampler.routes import log_normaliser, other_modes
+from pointfit.inference.sampler.evidence import every_peak, log_normaliser
+from pointfit.inference.sampler.modes import MOST_PROPOSED
 from pointfit.inference.sampler.target import Target
 from pointfit.inference.sampler.tree import posterior_groups
 from pointfit.maximisation import refit
@@ -111,9 +112,7 @@ def _loo(fit: Fit, rng: np.random.Generator) -> dict[str, float]:
 
 def _posterior_loo(fit: Fit, rng: np.random.Generator) -> dict[str, float]:
     methods.POSTERIOR_LEAVE_ONE_OUT.check(fit)
-    groups, problem, points = posterior_groups(fit, random_seed=rng, keep_dropped=False)
-    if problems := groups["sample_stats"].attrs["problems"]:
-        raise ModelError(f"The posterior could not be sampled well: {problems}. Compare by AIC.")
+    groups, problem, points = posterior_groups(fit, random_seed=rng, keep_dropped=False).trusted()
     tree = xr.DataTree.from_dict(groups | {"log_likelihood": _by_row(problem, points)})
     loo = az.loo(tree, pointwise=True)
     return {"elpd_loo": loo.elpd, "se_loo": loo.se, "pareto_k": float(loo.pareto_k.max())}
@@ -168,7 +167,10 @@ def log_evidence(
             return Evidence(*log_normaliser(Target(fit, solution), draws, generator(random_seed)))
         posterior = solution.problem.with_request(jacobian=True)
         peaks: list[Solution] = []
-        for start in [*(_start(solution, mode) for mode in fit.modes), *other_modes(fit, solution)]:
+        for start in [
+            *(_start(solution, mode) for mode in fit.modes),
+            *_other_modes(fit, solution),
+        ]:
             at_mode = refit(posterior, start, solution.initial)
             peak = at_mode.solution("The evidence")
             if at_mode.status != "regular" or peak.is_kinked:
@@ -178,6 +180,19 @@ def log_evidence(
             if not any(_is_same(peak, other) for other in peaks):
                 peaks.append(peak)
         return float(special.logsumexp(list(map(_log_mass, peaks))))
+
+
+def _other_modes(fit: Fit, solution: Solution) -> list[Array]:
+    """The posterior's modes besides the fit's best, where the sampler could look for them."""
+    problem = solution.problem
+    if problem.objective.traits.is_concave or not 0 < len(solution.smooth.free) <= MOST_PROPOSED:
+        return []
+    try:
+        methods.POSTERIOR_SAMPLE.check(fit)
+    except ModelError:
+        return []
+    target = Target(fit, solution)
+    return [target.surface.point(own.z) for own in every_peak(target)[1:]]
 
 
 def _start(solution: Solution, mode: Mode) -> Array:

@@ -83,9 +83,12 @@ class Declared:
     def is_cut_short(self) -> bool:
         """Whether its transform leaves out part of its support, and so of its prior's mass."""
         # A user's own distribution has no usual transform, so the one given is taken to fit it.
-        is_custom = isinstance(self.rv.owner.op, CustomDistRV | CustomSymbolicDistRV)
-        is_bounded = self.transform is not None and not is_custom and self.usual_transform is None
-        return self.is_ordered or is_bounded
+        is_given = self.transform is not None and not self.is_custom
+        return self.is_ordered or (is_given and self.usual_transform is None)
+
+    @property
+    def is_custom(self) -> bool:
+        return isinstance(self.rv.owner.op, CustomDistRV | CustomSymbolicDistRV)
 
     @property
     def is_ordered(self) -> bool:

@@ -26,7 +26,7 @@ _TYPES: dict[np.dtype, ir.Type] = {
 _tracing = threading.local()
 
 
-def machine_code(module: ir.Module, level: int = 2) -> llvm.ExecutionEngine:
+def machine_code(module: ir.Module | str, level: int = 2) -> llvm.ExecutionEngine:
     """Compile for this processor. The code lives for as long as the engine does."""
     with global_compiler_lock:  # numba uses the same LLVM, which is not safe for threads
         llvm.initialize_native_target()

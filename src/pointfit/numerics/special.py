@@ -90,11 +90,15 @@ def polygamma_gap(order: int, a: Real, d: Real) -> Array:
 
 
 def _gap(order: int, a: Real, d: Real) -> Array:
+    if order > 2 or not np.any(a > _ASYMPTOTIC):
+        return polygamma(order, a + d) - polygamma(order, a)
+    return gap_at_any_size(order, a, d)
+
+
+def gap_at_any_size(order: int, a: Real, d: Real) -> Array:
     """For large arguments, Stirling's series, with the terms for a + d and a paired off."""
     b = a + d
     direct = polygamma(order, b) - polygamma(order, a)
-    if order > 2 or not np.any(a > _ASYMPTOTIC):
-        return direct
     first = d / a / b  # 1/a - 1/b
     second = first * (1 / a + 1 / b)
     third = first * (1 / a**2 + 1 / (a * b) + 1 / b**2)

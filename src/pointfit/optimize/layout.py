@@ -13,6 +13,7 @@ from pointfit.numerics.types import Array
 from pointfit.objective.assembly import factory_for
 from pointfit.objective.problem import Problem
 from pointfit.objective.restricted import RestrictedObjective
+from pointfit.optimize.far_starts import reflections
 from pointfit.terms.base import Term
 
 _RUN_LENGTHS = 6 * 2 ** np.arange(12)  # of sorted values, that are tested for a clump
@@ -145,6 +146,9 @@ class Layout:
             if len(span) and np.isfinite(parameters.stride[span]).all()
         ]
         return max((own[0] for free, own in shapes if own[:1] != free and len(own) == 1), default=0)
+
+    def reflections(self, free: Array) -> Array:
+        return reflections(self._problem.parameters, list(self._problem.visible), free)
 
     def placeable(self, restricted: RestrictedObjective) -> list[LocationOrScale]:
         """The locations and scales that the search is free to move, the locations first."""

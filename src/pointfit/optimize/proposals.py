@@ -13,17 +13,22 @@ from scipy import special
 from scipy.stats import qmc
 
 import pointfit.tolerances as tol
+from pointfit.numerics.quadratic import DenseQuadraticModel
 from pointfit.numerics.types import Array
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.data_driven import DataDrivenStarts
 from pointfit.optimize.em import has_em_steps, partitioned
+from pointfit.optimize.far_starts import beyond_a_valley, rises
 from pointfit.optimize.layout import Layout
 from pointfit.optimize.local_maxima import LocalMaxima
+from pointfit.optimize.maximum import Maximum
 
 _MOST_COMPONENTS = 12  # along an axis that may index the components of a mixture
 _RADII = (1.0, 3.0, 8.0)  # of random moves, in the uncertainty that a single row would leave
 _STRATA = 4  # random moves in one Latin hypercube
 _GUESSES, _GUESS_ROWS = (30, 300), 3e5  # guesses from the data: their limits, and their total rows
+_MOST_FAR = 2  # starts beyond a valley, from each best maximum
+_MOST_REFLECTED, _MOST_LINES = 100, 8  # coordinates, for those starts to be looked for
 _COLUMN_SAMPLE = 200  # values drawn from each data column
 
 
@@ -200,3 +205,34 @@ class Proposals:
                 yield "mirror image of the best", mirrored
         for z in self.data_driven.onto_clumps(self.initial if leader is None else leader.x):
             yield "on a clump of the data", z
+        # Each gain is built on, since several squares may each have the wrong sign.
+        seen = None
+        while (leader := self.found.best) is not seen and leader is not None:
+            seen = leader
+            for z in self._far_from(leader)[:_MOST_FAR]:
+                yield "beyond a valley", z
+
+    def _far_from(self, leader: Maximum) -> list[Array]:
+        """Changes of sign that are about as high, then rises along each nonlinear parameter."""
+        restricted, model, data_driven = self.restricted, leader.ascent.quadratic, self.data_driven
+        free, objective = restricted.free, restricted.objective
+        if data_driven.components > 1 or data_driven.is_periodic:  # their own starts find the rest
+            return []
+        if restricted.costly or len(free) > _MOST_REFLECTED or self.is_log_scale.all():
+            return []
+        if not isinstance(model, DenseQuadraticModel) or model.root.shape != (len(free),) * 2:
+            return []
+
+        def heights(points: Array) -> Array:
+            blocks = int(min(1 + len(points) * objective.units.count // _GUESS_ROWS, len(points)))
+            found = np.concatenate(list(map(restricted.values, np.array_split(points, blocks))))
+            return np.nan_to_num(found, nan=-np.inf, neginf=-np.inf)
+
+        mode = leader.x[free]
+        signs = np.unique(np.where(self.is_log_scale, 1.0, self.layout.reflections(free)), axis=0)
+        turned = beyond_a_valley(heights, mode * signs, mode, model.root, leader.value)
+        starts = [mode * signs[at] for at, _ in sorted(turned, key=lambda own: -own[1])]
+        bent = np.flatnonzero(np.isin(free, objective.units.landmarks()[0]) & ~self.is_log_scale)
+        if objective.traits.batches and 0 < len(bent) <= _MOST_LINES:
+            starts += list(rises(heights, mode, model.root, bent))
+        return starts

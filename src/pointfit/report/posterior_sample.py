@@ -35,24 +35,22 @@ def sample_posterior(
     Parameters
     ----------
     method : {"auto", "nuts"}
-        Any other keyword goes to `pymc.sample`, and also forces NUTS.
+        Any other keyword goes to `pymc.sample`, and forces a single run of NUTS.
     log_likelihood : bool
         Add the pointwise log-likelihood, for `arviz.loo`.
 
     Raises
     ------
     ModelError
-        If the posterior is improper.
+        If the posterior is improper, or no sampler passes the diagnostics.
     """
     groups, problem, points = posterior_groups(
         fit, draws, chains, random_seed, progressbar, method, **sample_kwargs
-    )
+    ).trusted()
     if log_likelihood:
         with quietly():
             by_chain = [pointwise_loglik(problem, chain) for chain in points]
         groups["log_likelihood"] = with_sample_coords(xr.concat(by_chain, "chain"))
-    if problems := groups["sample_stats"].attrs["problems"]:
-        warnings.warn(f"The draws from NUTS may be wrong: {problems}.", stacklevel=2)
     if groups["sample_stats"].attrs["has_more_modes"]:
         warnings.warn(
             "The posterior has more modes than can be listed, and the draws are from some of them. "

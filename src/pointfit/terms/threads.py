@@ -60,7 +60,7 @@ def threads_for(work: float) -> Iterator[None]:
     """
     granted, is_held = _granted.get(), work <= _WORTH_THREADS
     was_held = granted is not None and granted.is_held
-    if is_held == was_held or (cores := _cores()) < 2:
+    if is_held == was_held or (cores := usable_cores()) < 2:
         yield
         return
     token = _granted.set(_Grant(cores, is_held))
@@ -77,7 +77,7 @@ def _allowed_cores() -> int:
     return joblib.cpu_count()
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     """As many as BLAS would use, so that the user's limits on threads hold for us too."""
     if (granted := _granted.get()) is not None:
         return granted.cores
@@ -94,7 +94,7 @@ def _pool(process: int, cores: int) -> ThreadPoolExecutor:
 def in_parallel[T, R](function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """The results in order, so that sums do not depend on the number of cores."""
     nested = threading.current_thread() is not threading.main_thread()
-    if len(items) < 2 or nested or _cores() < 2:
+    if len(items) < 2 or nested or usable_cores() < 2:
         yield from map(function, items)
         return
 
@@ -102,7 +102,7 @@ def in_parallel[T, R](function: Callable[[T], R], items: Sequence[T]) -> Iterato
         with np.errstate(all="ignore"), silently(), one_blas_thread():
             return function(item)
 
-    pool = _pool(os.getpid(), _cores())
+    pool = _pool(os.getpid(), usable_cores())
     with one_blas_thread():
         yield from pool.map(run, items)
 

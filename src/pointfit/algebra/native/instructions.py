@@ -20,6 +20,7 @@ from scipy.special import cython_special
 from pointfit.algebra.expression import HALF, Expr
 from pointfit.algebra.functions import function_of
 from pointfit.numerics.special import (
+    gap_at_any_size,
     polygamma_by_series,
     softmax_weight,
     strong_product,
@@ -86,6 +87,7 @@ class Writer:
         self.strong_zeros = strong_zeros
         self.lines: list[str] = []
         self.declarations: set[str] = set()
+        self.calls_python = False
         self._written: dict[str, Symbol] = {}
 
     def write(self, kind: str, instruction: str) -> Symbol:
@@ -167,12 +169,15 @@ class Writer:
             return softmax_weight(known[term], *(known[arg] for arg in total.args))  # type: ignore[arg-type,return-value]
         if expr.op == "polygamma" and expr.detail in (1, 2):
             return _polygamma(expr.detail, args[0])
+        if expr.op == "gap" and expr.detail < 1:
+            return gap_at_any_size(expr.detail, *args)  # type: ignore[arg-type,return-value]
         function = function_of(expr.op, expr.detail)
         if self.strong_zeros and any(arg.kind == VECTOR for arg in args):
             function = _STRONG.get(expr.op, function)
         try:
             return function(*args)
         except _NoInstructionError:
+            self.calls_python = True
             callback = ctypes.cast(_callback(expr.op, expr.detail, len(args)), ctypes.c_void_p)
             return self._call(callback.value or 0, ", ".join(map(str, args)))
 

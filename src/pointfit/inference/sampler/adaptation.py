@@ -20,6 +20,7 @@ type LogDensity = Callable[[Array], Array]  # at each row
 _GOOD, _MOST_ROUNDS = 0.75, 10  # an efficiency that ends the adaptation, and its most rounds
 _PROGRESS = 1.1  # factor by which a round must raise the efficiency, to count as progress
 _PATIENCE = 3  # rounds without progress
+_TO_LEARN_FROM = 0.1, 0.5  # effective draws for each coordinate, in the first round and later
 _FIRST_DRAWS, _MOST_DRAWS = 400, 8000  # of a round
 _DRAWS_PER_PARAMETER = 12  # of the mixture
 _PROBES_PER_DRAW = 0.25
@@ -38,7 +39,7 @@ class Probe:
     def __init__(self, mixture: StudentMixture, rays: Array) -> None:
         self.mixture, self._units = mixture, []
         for own in mixture.components:
-            white = rays @ np.linalg.inv(own.root).T
+            white = rays @ own.whitening
             self._units.append(white / np.linalg.norm(white, axis=1, keepdims=True))
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
@@ -200,6 +201,8 @@ def adapt(
         idle = 0 if trial.efficiency > _PROGRESS * best else idle + 1
         best = max(best, trial.efficiency)
         if best > _GOOD or idle == _PATIENCE or not np.isfinite(trial.log_mass):
+            break
+        if effective_count(trial.log_ratios) < _TO_LEARN_FROM[turn > 0] * mixture.size:
             break
         mixture = improved(mixture, trial, may_split=turn > 0)
         count = max(3 * _FIRST_DRAWS, int(_DRAWS_PER_PARAMETER * mixture.parameter_count))

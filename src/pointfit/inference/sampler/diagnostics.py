@@ -1,7 +1,7 @@
 """What a run of a sampler gives, and the evidence on which it is accepted."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from arviz_stats.base import array_stats
@@ -10,6 +10,7 @@ import pointfit.tolerances as tol
 from pointfit.inference.sampler.adaptation import Trial, pareto_k
 from pointfit.numerics.types import Array
 
+LEAST_SHAPE = 4, 500  # chains and draws that are run, since fewer could not be diagnosed
 _SUSPECTS = 2  # coordinates that are examined for each sign of slow mixing
 _COLUMNS = 64  # that are screened at once
 
@@ -23,6 +24,16 @@ class Run:
     stats: dict[str, Array]
     diagnostics: dict[str, float]
     problems: list[str] = field(default_factory=list)
+
+    def _taken(self, index: tuple[slice, slice]) -> "Run":
+        stats = {name: own[index] for name, own in self.stats.items()}
+        return replace(self, points=self.points[index], stats=stats)
+
+    def cut_to(self, shape: tuple[int, int]) -> "Run":
+        return self._taken((slice(shape[0]), slice(shape[1])))
+
+    def thinned(self, step: int) -> "Run":
+        return self._taken((slice(None), slice(None, None, step)))
 
 
 def mixing(points: Array) -> dict[str, float]:
@@ -74,15 +85,18 @@ def coverage(trial: Trial, thin: float) -> dict[str, float]:
     }
 
 
+def least_effective(count: int) -> float:
+    return max(tol.SAMPLER_ESS_SHARE * min(count, tol.USUAL_DRAWS), tol.FEWEST_EFFECTIVE_DRAWS)
+
+
 def objections(found: dict[str, float], count: int) -> Iterator[str]:
     """Why a run of `count` draws with these diagnostics cannot be trusted."""
     if found.get("divergences", 0):
         yield f"{found['divergences']:.0f} divergences"
     if not found["r_hat"] < tol.SAMPLER_R_HAT:
         yield f"r-hat is {found['r_hat']:.3f}"
-    least = max(tol.SAMPLER_ESS_SHARE * min(count, tol.USUAL_DRAWS), tol.FEWEST_EFFECTIVE_DRAWS)
     for key, name in (("ess_bulk", "bulk"), ("ess_tail", "tail")):
-        if not found[key] > least:
+        if not found[key] > least_effective(count):
             yield f"the {name} has {found[key]:.0f} effective draws"
     if "pareto_k" not in found:
         return

@@ -1,10 +1,12 @@
 """The proposal: a mixture of multivariate t distributions, fitted to weighted points by EM."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import special
+from scipy.cluster.vq import kmeans2
 
 from pointfit.numerics.types import Array
 
@@ -14,6 +16,8 @@ _DEFENSIVE = 0.04
 _DEGREES = np.array([1.0, 2, 4, 8, 16, 40, 200])  # of freedom, from which a component chooses
 _LEAST_SHARE = 0.01  # of a component, so that a small mode is still visited
 _EM_STEPS = 6
+_MOST_CLUSTERS, _POINTS_PER_PARAMETER = 64, 6  # of a mixture that is fitted to draws
+_CLUSTER_DF, _SINGULAR = 4.0, 1e12  # and the condition number of a cluster with no shape
 
 
 def log_sum(rows: Array) -> Array:
@@ -29,20 +33,25 @@ def log_student(squares: Array, df: Array | float, size: Array | int) -> Array:
     return constant - size / 2 * np.log(df * np.pi) - (df + size) / 2 * np.log1p(squares / df)
 
 
-class Component(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Component:
     share: float
     centre: Array
     root: Array  # of the scale matrix
     df: float
 
+    @cached_property
+    def whitening(self) -> Array:
+        return np.linalg.inv(self.root).T
+
     def whitened(self, points: Array) -> Array:
-        return (points - self.centre) @ np.linalg.inv(self.root).T
+        return (points - self.centre) @ self.whitening
 
     def squares(self, points: Array) -> Array:
         white = self.whitened(points)
         return np.einsum("ij,ij->i", white, white)
 
-    @property
+    @cached_property
     def log_volume(self) -> float:
         return float(np.linalg.slogdet(self.root)[1])
 
@@ -56,10 +65,11 @@ class Component(NamedTuple):
 class StudentMixture:
     def __init__(self, components: Sequence[Component]) -> None:
         total = sum(own.share for own in components)
-        shares = np.array([max(own.share / total, _LEAST_SHARE) for own in components])
+        least = min(_LEAST_SHARE, 1 / len(components) / 4)
+        shares = np.array([max(own.share / total, least) for own in components])
         self.shares, self.size = shares / shares.sum(), len(components[0].centre)
         pairs = zip(components, self.shares, strict=True)
-        self.components = [own._replace(share=share) for own, share in pairs]
+        self.components = [replace(own, share=share) for own, share in pairs]
 
     def _log_parts(self, points: Array) -> Array:
         return np.vstack([own.log_parts(own.squares(points)) for own in self.components])
@@ -110,7 +120,7 @@ class StudentMixture:
     def with_component(self, centre: Array, share: float) -> "StudentMixture":
         """One more, with the shape of the component that is highest there."""
         nearest = self.components[self._log_parts(centre[None]).argmax() // 2]
-        return StudentMixture([*self.components, nearest._replace(centre=centre, share=share)])
+        return StudentMixture([*self.components, replace(nearest, centre=centre, share=share)])
 
     def split(self, points: Array, weights: Array) -> "StudentMixture":
         """Each large component as two, which lie along the direction in which it is most skewed."""
@@ -125,16 +135,38 @@ class StudentMixture:
                 continue
             unit = skew / np.linalg.norm(skew)
             step = own.root @ unit
-            half = own._replace(share=own.share / 2, root=own.root - 0.25 * np.outer(step, unit))
-            halves += [half._replace(centre=own.centre + side * step) for side in (-0.7, 0.7)]
+            half = replace(own, share=own.share / 2, root=own.root - 0.25 * np.outer(step, unit))
+            halves += [replace(half, centre=own.centre + side * step) for side in (-0.7, 0.7)]
         return StudentMixture(halves)
+
+
+def covering(points: Array, root: Array, rng: np.random.Generator) -> StudentMixture:
+    """A mixture for unweighted draws, with as many components as they can determine.
+
+    It starts from k-means on the standardised columns of `points @ root.T`.
+    """
+    count, size = points.shape
+    wanted = count // (_POINTS_PER_PARAMETER * (size + 1) * (size + 2) // 2)
+    columns = points @ root.T
+    columns /= np.where(np.ptp(columns, axis=0) > 0, columns.std(0), 1.0)
+    labels = kmeans2(columns, int(np.clip(wanted, 1, _MOST_CLUSTERS)), minit="++", rng=rng)[1]
+    components = []
+    for label in np.unique(labels):
+        own = points[labels == label]
+        gaps = own - own.mean(0)
+        scale = gaps.T @ gaps / len(own)
+        # A chain that was stuck leaves too few distinct points to show a shape.
+        is_shaped = np.linalg.cond(scale) < _SINGULAR
+        scale = scale if is_shaped else scale + np.eye(size) / len(own)
+        components.append(Component(len(own), own.mean(0), np.linalg.cholesky(scale), _CLUSTER_DF))
+    return StudentMixture(components)
 
 
 def _refitted(own: Component, squares: Array, points: Array, memberships: Array) -> Component:
     """One M step. The last shape counts as a few points, so the new one is never singular."""
     size, total = len(own.centre), memberships.sum()
     if not (spread := np.square(memberships.sum(0)).sum()) > 0:
-        return own._replace(share=0.0)
+        return replace(own, share=0.0)
     df = _DEGREES[np.argmax(log_student(squares, _DEGREES[:, None], size) @ memberships[0])]
     degrees = np.array([[df], [1.0]])
     pull = (memberships * (degrees + size) / (degrees + squares)).sum(0)
