@@ -8,7 +8,7 @@ from scipy import special
 from statsmodels.tools.numdiff import approx_hess3
 
 import pointfit as pf
-from pointfit.objective import effects, laplace_hessian
+from pointfit.objective import laplace_hessian
 from pointfit.objective.request import Request
 from pointfit.optimize.setup import build_problem
 
@@ -66,7 +66,7 @@ def test_the_formula_equals_differences(declare, is_weighted, monkeypatch):
     # A whole basis of probes makes the trace exact, and small chunks exercise their seams.
     size = len(laplace.coordinates)
     monkeypatch.setattr(laplace_hessian, "_signs", lambda *_: np.sqrt(size) * np.eye(size))
-    monkeypatch.setattr(effects, "_CHUNK_ENTRIES", 300)
+    monkeypatch.setattr(laplace_hessian, "_CHUNK_ENTRIES", 300)
     peak = laplace.peak(x)
     found = laplace_hessian.estimate_hessian(laplace.effects, peak.x, peak.factor, free)
     np.testing.assert_allclose(found.hessian, approx_hess3(x[free], value, 2e-3), atol=2e-4)

@@ -15,7 +15,7 @@ from pointfit.numerics.types import dense
 from pointfit.objective.assembly import factory_for
 from pointfit.objective.request import Request
 from pointfit.optimize.setup import build_problem
-from pointfit.terms import matrices
+from pointfit.terms import matrices, matrix_slopes
 from pointfit.terms.base import add_up
 from pointfit.terms.general import GeneralTerm
 
@@ -134,7 +134,8 @@ MODELS = [
 
 @pytest.mark.parametrize("make", MODELS, ids=lambda make: make.__name__)
 def test_terms_equal_the_general_route(make, monkeypatch):
-    monkeypatch.setattr(matrices, "_LARGE", 16)
+    monkeypatch.setattr(matrices, "_TILE", 16)
+    monkeypatch.setattr(matrix_slopes, "_LARGE", 16)
     monkeypatch.setattr(canonical, "_LARGEST_SPECTRUM", 100)
     rng = np.random.default_rng(MODELS.index(make))
     with pm.Model() as model:

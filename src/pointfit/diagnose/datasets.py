@@ -17,7 +17,7 @@ from pointfit.numerics.types import Array
 from pointfit.optimize.first_point import fixed_values
 from pointfit.terms.base import Term
 
-LARGE = 1000
+LARGE, _LARGE_BESIDE_EFFECTS = 1000, 100  # values of a Deterministic
 _TINY_ERROR = 1e-12  # of the estimate, or of 1 if that is more: an error that may be only rounding
 _SMALL_STEP = 1e-2  # in standard errors: over it, anything smooth is linear
 
@@ -95,8 +95,11 @@ class Readings(Mapping[str, Reading]):
     def dataset(self, field: str) -> xr.Dataset:
         problem = self.solution.problem
 
+        # Each error of a function of integrated effects may take a solve.
+        most = _LARGE_BESIDE_EFFECTS if len(problem.objective.latent.coordinates) else LARGE
+
         def is_large(name: str) -> bool:
-            return name not in problem.graph.unknowns and problem.parameters.axes[name].size > LARGE
+            return name not in problem.graph.unknowns and problem.parameters.axes[name].size > most
 
         return labelled(self.solution, lambda name: getattr(self[name], field), is_large)
 

@@ -4,11 +4,14 @@ from collections.abc import Iterable
 from itertools import combinations_with_replacement
 from typing import Any
 
+import numpy as np
+
 from pointfit.algebra.expression import ZERO
 from pointfit.algebra.kernel import Key
 from pointfit.numerics.pairs import Pairs, pair_count
 from pointfit.numerics.types import Array
 from pointfit.objective.loadings import split_designs
+from pointfit.terms.design import weighted_product
 from pointfit.terms.rowwise import RowTerm
 
 type Table = dict[Key, Array]  # a value for each row, by the predictors of a derivative
@@ -67,14 +70,18 @@ class EffectRows:
         for design in self.designs:
             if not (steps := directions[design.index]).any():
                 continue
-            key, products = (design.predictor,), steps.T @ design.matrix.T
-            for own, step, product in zip(found, steps.T, products, strict=True):
-                if step.any():
-                    own[key] = own[key] + product if key in own else product
+            key, used, matrix = (design.predictor,), np.flatnonzero(steps.any(0)), design.matrix
+            steps = steps[:, used].T
+            products = (matrix @ step for step in steps) if design.is_sparse else steps @ matrix.T
+            for i, product in zip(used, products, strict=True):
+                found[i][key] = found[i][key] + product if key in found[i] else product
         return found
 
-    def add_cross(self, table: Table, moves: Table, total: Array) -> None:
-        """Add the change that these moves make to the gradient in the effects."""
-        for k, transposed in self.transposed.items():
-            if not isinstance(change := weighted_sum(table, (k,), moves), float):
-                total += transposed @ change
+    def cross(self, table: Table, directions: Array) -> Any:
+        """How the gradient in the effects changes along each column; or 0."""
+        return sum(
+            weighted_product(loading, table[key], design.matrix) @ directions[design.index]
+            for design in self.designs
+            for k, loading in self.loadings.items()
+            if (key := joined((k,), (design.predictor,))) in table
+        )

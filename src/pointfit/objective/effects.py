@@ -1,6 +1,6 @@
 """The inner problem of a Laplace approximation: the joint density as a function of the effects."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any, NamedTuple, Protocol
 
@@ -15,8 +15,6 @@ from pointfit.objective.joint import Joint
 from pointfit.terms.rowwise import RowTerm
 
 MOST_PAIRS = 4e7
-_CHUNK_ENTRIES = 2**20  # rows times directions that are held at once
-_MOST_CHUNKS = 6  # each of which reads the whole design
 
 
 class System(Protocol):
@@ -208,19 +206,12 @@ class RowEffects:
             total += part.term.evaluate(x, 1, weights).gradient
         return total[free]
 
-    def chunks(self, directions: int) -> Iterator[slice]:
-        """So many directions, a few at a time to bound the memory."""
-        length = max(_CHUNK_ENTRIES // self.count, directions // _MOST_CHUNKS, 1)
-        return (slice(first, first + length) for first in range(0, directions, length))
-
     def cross(self, x: Array, directions: Array) -> Array:
-        found = np.zeros((directions.shape[1], len(self.latent)))
-        for own in self.rows if len(found) else ():
+        found = np.zeros((len(self.latent), directions.shape[1]))
+        for own in self.rows if directions.size else ():
             table = own.table(own.mixed, own.term.predictors(x, own.matrices))
-            for chunk in self.chunks(len(found)):
-                for total, moves in zip(found[chunk], own.moves(directions[:, chunk]), strict=True):
-                    own.add_cross(table, moves, total)
-        return found.T
+            found += own.cross(table, directions)
+        return found
 
 
 class GeneralEffects:

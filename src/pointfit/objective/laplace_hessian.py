@@ -20,6 +20,8 @@ from pointfit.objective.effect_rows import EffectRows, Table, joined, weighted_s
 from pointfit.objective.effects import RowEffects, Slopes
 
 _PROBES = 4  # vectors of signs
+_CHUNK_ENTRIES = 2**20  # rows times parameters that are held at once
+_MOST_CHUNKS = 6  # each of which reads the whole design
 _NOISE = 2e-5  # relative error of a Hessian that is as good as one from forward differences
 _DISTINCT = 0.05  # share of a differenced column's curvature that the others must leave unexplained
 
@@ -99,17 +101,15 @@ def estimate_hessian(effects: RowEffects, x: Array, factor: Factor, free: Array)
     probes = factor.draw(_signs(pattern))
     axes = dense(summing_matrix(free, len(x)))
     tangent, products = axes.T.copy(), np.zeros((len(free), len(x)))
+    crosses = (own.cross(found.table, axes) for own, found in zip(rows, slopes, strict=True))
+    tangent[:, latent] = factor.solve(sum(crosses, axes[latent])).T
     pushed = np.zeros((probes.shape[1], len(free), len(latent)))  # each A_i times each probe
-    for chunk in effects.chunks(len(free)):
-        moves = [own.moves(axes[:, chunk]) for own in rows]
-        cross = np.zeros((len(free[chunk]), len(latent)))
-        for own, found, by_column in zip(rows, slopes, moves, strict=True):
-            for total, move in zip(cross, by_column, strict=True):
-                own.add_cross(found.table, move, total)
-        tangent[chunk, latent] = steps = factor.solve(cross.T).T
+    length = max(_CHUNK_ENTRIES // effects.count, len(free) // _MOST_CHUNKS, 1)
+    for chunk in (slice(first, first + length) for first in range(0, len(free), length)):
+        steps = tangent[chunk, latent]
         changes = np.zeros((len(steps), len(pattern.keys)))
-        for own, found, bend, by_column in zip(rows, slopes, curvatures, moves, strict=True):
-            each = zip(by_column, steps, changes, strict=True)
+        for own, found, bend in zip(rows, slopes, curvatures, strict=True):
+            each = zip(own.moves(axes[:, chunk]), steps, changes, strict=True)
             bent = [_follow(own, found, bend, *column) for column in each]
             _pull_back(own, latent, bent, products[chunk])
         for i, change in enumerate(changes, chunk.start):

@@ -22,8 +22,7 @@ _LARGEST = 10_000  # rows of a matrix, whose derivatives then take several gigab
 _FEWEST_TO_SAMPLE = 800  # rows of a matrix
 _BLOCK = 2**16  # entries whose slopes are found at once, within the cache
 _CHECKED = 20  # entries of the diagonal
-_LARGE = 200  # rows, from which the passes over a matrix matter
-_PROPORTIONAL = 1e-13  # relative miss that is only rounding
+_TILE = 200  # rows of a square that stays in the cache
 
 
 class Covariances:
@@ -46,7 +45,7 @@ class Covariances:
         self.entries = own.elements(var, np.nonzero(stack))
         starts = (np.ravel(context.values.value(source)) for source in own.offsets)
         self._start = np.concatenate([np.empty(0), *starts])
-        if not _is_accurate(self.entries, self._start, self._diagonal):
+        if not _is_accurate(self.entries, self._start, self.diagonal):
             self.entries = own.general(var).take(np.flatnonzero(stack))
         self._known: tuple[Array, Array, Roots | None] | None = None
 
@@ -77,7 +76,8 @@ class Covariances:
         return some
 
     @property
-    def _diagonal(self) -> Array:
+    def diagonal(self) -> Array:
+        """Where a matrix's diagonal lies among its entries."""
         return np.cumsum(np.arange(1, self.size + 1)) - 1
 
     def lower(self, packed: Array) -> Array:
@@ -85,7 +85,7 @@ class Covariances:
         full = np.zeros((*packed.shape[:-1], self.count, self.size, self.size))
         flat, rows = (
             full.reshape(-1, self.size, self.size),
-            packed.reshape(-1, self._diagonal[-1] + 1),
+            packed.reshape(-1, self.diagonal[-1] + 1),
         )
         if len(flat) > self.size:
             flat[:, self._below] = rows
@@ -98,7 +98,7 @@ class Covariances:
         """The derivative in each entry, from that in a whole matrix, read below its diagonal."""
         packed = symmetric[0][self._below][None] if self.count == 1 else symmetric[:, self._below]
         packed *= 2
-        packed[:, self._diagonal] /= 2
+        packed[:, self.diagonal] /= 2
         return packed.ravel()
 
     def _at(self, x: Array) -> tuple[Array, "Roots | None"]:
@@ -121,7 +121,12 @@ class Covariances:
         found = self.entries.evaluate(x[self.positions], order, self.cotangent(symmetric))
         return found if order < 2 else found._replace(hessian=dense(found.hessian))
 
-    def _packed_slopes(self, x: Array) -> Array:
+    def packed(self, x: Array) -> Array:
+        """The entries of the first matrix."""
+        return self.triangles(x)[0][self._below]
+
+    def packed_slopes(self, x: Array) -> Array:
+        """The derivative of the entries in each parameter at `positions`."""
         entries, own = self.entries, x[self.positions]
         if not isinstance(entries, RowTerm) or entries.count <= _BLOCK:
             return dense(entries.jacobian(own)).T
@@ -136,32 +141,7 @@ class Covariances:
 
     def slopes(self, x: Array) -> Array:
         """The derivative of the stack in each parameter at `positions`."""
-        return mirrored(self.lower(self._packed_slopes(x)))
-
-    def relative_slopes(self, x: Array) -> tuple[Array, Array]:
-        """The `slopes` dK, and each K^-1 dK.
-
-        For a scale or a variance of noise dK is c K plus a diagonal, and needs no product.
-        """
-        roots, packed = self.roots(x), self._packed_slopes(x)
-        assert roots is not None
-        slopes, precisions = mirrored(self.lower(packed)), roots.precisions
-        if self.count > 1 or self.size < _LARGE:
-            return slopes, precisions @ slopes
-        entries = self.triangles(x)[0][self._below]
-        relative: Array = np.empty(slopes.shape)
-        diagonal, entries[self._diagonal] = entries[self._diagonal], 0
-        largest = np.argmax(np.abs(entries))
-        for own, slope, product in zip(packed, slopes, relative, strict=True):
-            share = own[largest] / entries[largest] if entries[largest] else 0.0
-            rest = own - share * entries
-            rest[self._diagonal] = 0
-            if np.abs(rest).max() <= _PROPORTIONAL * abs(own[largest]):
-                np.multiply(precisions, own[self._diagonal] - share * diagonal, product)
-                np.einsum("bii->bi", product)[...] += share
-            else:
-                np.matmul(precisions, slope, product)
-        return slopes, relative
+        return mirrored(self.lower(self.packed_slopes(x)))
 
     def slopes_against(self, x: Array, vectors: Array, owner: Array, symmetric: Array) -> Array:
         """A row of -a' dK a for each vector a, then one of <symmetric, dK> for each matrix."""
@@ -188,10 +168,10 @@ def _products(stack: Array, vectors: Array, owner: Array) -> Array:
 
 def mirrored(lower: Array) -> Array:
     """Fill in the zeros above the diagonal, tile by tile so as to stay within the cache."""
-    for at in range(0, lower.shape[-1], _LARGE):
-        own = slice(at, at + _LARGE)
+    for at in range(0, lower.shape[-1], _TILE):
+        own = slice(at, at + _TILE)
         lower[..., own, own] += np.tril(lower[..., own, own], -1).mT
-        for tile in (slice(before, before + _LARGE) for before in range(0, at, _LARGE)):
+        for tile in (slice(before, before + _TILE) for before in range(0, at, _TILE)):
             lower[..., tile, own] = lower[..., own, tile].mT
     return lower
 

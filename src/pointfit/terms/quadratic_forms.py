@@ -9,7 +9,6 @@ to which the terms of r and K add their own second derivatives.
 """
 
 from contextlib import AbstractContextManager
-from itertools import combinations_with_replacement
 
 import numpy as np
 from scipy import sparse
@@ -18,6 +17,7 @@ from pointfit.model.lowering.matrices import Factorised, shared_mean
 from pointfit.numerics.types import Array, Derivatives, Matrix, dense, summing_matrix
 from pointfit.terms.base import Block, Term, add_up, along, assemble, widened
 from pointfit.terms.matrices import Covariances, Roots
+from pointfit.terms.matrix_slopes import MatrixSlopes, matrix_slopes
 from pointfit.terms.route import Context
 from pointfit.terms.threads import threads_for
 
@@ -153,8 +153,8 @@ class QuadraticForms(Term):
             )
             gradient[where] = found.gradient
             if order == 2:
-                slopes, turned = matrices.relative_slopes(x)
-                traces = _traces(slopes, turned, scatter, solved, weights, by_matrix)
+                slopes = matrix_slopes(matrices, roots, x, len(solved))
+                traces = slopes.traces(scatter, solved, weights, by_matrix)
                 blocks.append(Block(where, where, found.hessian + traces, False))
         if order == 2 and len(residuals.term.depends):
             blocks += self._residual_blocks(x, roots, residuals, weights, solved, slopes)
@@ -168,7 +168,7 @@ class QuadraticForms(Term):
         residuals: Residuals,
         weights: Array,
         solved: Array,
-        slopes: Array | None,
+        slopes: MatrixSlopes | None,
     ) -> list[Block]:
         """2 dr' P dr and -2 dr' P dK a."""
         where, width = residuals.term.depends, residuals.width
@@ -184,11 +184,8 @@ class QuadraticForms(Term):
             jacobian = some.jacobian(x)
             square += jacobian.T @ _times(roots.precisions, some.owner, weights[rows], jacobian)
             if slopes is not None:
-                if self.matrices.count == 1:
-                    moves = np.moveaxis(solved[rows] @ slopes[:, 0], 0, -1)
-                else:
-                    moves = np.einsum("prij,rj->rip", slopes[:, some.owner], solved[rows])
-                moves = moves.reshape(-1, len(slopes))
+                moves = slopes.times(solved[rows], some.owner)
+                moves = moves.reshape(-1, moves.shape[-1])
                 cross += jacobian.T @ _times(roots.precisions, some.owner, scales[rows], moves)
         blocks = [Block(where, where, 2 * square, False)]
         mixed = Block(where, self.matrices.positions, -2 * cross, True)
@@ -234,28 +231,3 @@ def _times(precisions: Array, owner: Array, weights: Array, columns: Matrix) -> 
     own = precisions if len(precisions) == 1 else precisions[owner]
     product = own @ dense(columns).reshape(count, width, -1) * weights[:, None, None]
     return product.reshape(count * width, -1)
-
-
-def _traces(
-    slopes: Array,
-    turned: Array,
-    scatter: Array,
-    solved: Array,
-    weights: Array,
-    by_matrix: Array,
-) -> Array:
-    """2 tr(dK P dK S) - tr(P dK P dK) / 2, for each pair of parameters. `turned` is P dK."""
-    count, width = len(slopes), slopes.shape[-1]
-    if len(scatter) == 1 and len(solved) < width:
-        left, right = slopes[:, 0] @ solved.T, turned[:, 0] @ solved.T * weights
-    else:
-        left, right = slopes, turned @ scatter
-    forms = left.reshape(count, -1) @ right.reshape(count, -1).T
-    if len(scatter) == 1 and count < 8:  # few and perhaps large, so not worth a transposed copy
-        pairs = combinations_with_replacement(range(count), 2)
-        logdets = np.empty((count, count))
-        for i, j in pairs:
-            logdets[i, j] = logdets[j, i] = np.einsum("ij,ji", turned[i, 0], turned[j, 0])
-        return forms + forms.T - by_matrix[0] / 2 * logdets
-    flipped = np.multiply(turned.mT, by_matrix[:, None, None] / 2, order="C")
-    return forms + forms.T - turned.reshape(count, -1) @ flipped.reshape(count, -1).T
