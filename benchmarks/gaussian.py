@@ -15,7 +15,7 @@ import statsmodels.api as sm
 from scipy import sparse, special, stats
 from sklearn import gaussian_process as sk
 from statsmodels.multivariate.factor import Factor
-from timing import header, row, timed
+from timing import header, peak_megabytes, row, timed
 
 import pointfit as pf
 
@@ -98,10 +98,10 @@ def correlated(rng, size):
     return ["u"], None, None
 
 
-def intercepts(rng, size, levels=(40,)):
-    X = np.column_stack([np.ones(size), rng.normal(size=(size, 3))])
+def intercepts(rng, size, levels=(40,), width=4):
+    X = np.column_stack([np.ones(size), rng.normal(size=(size, width - 1))])
     groups = np.column_stack([rng.integers(size // rows, size=size) for rows in levels])
-    truth, eta = X @ [0.2, 0.5, -0.3, 0.1], X @ pm.Flat("beta", shape=4)
+    truth, eta = X[:, :4] @ [0.2, 0.5, -0.3, 0.1], X @ pm.Flat("beta", shape=width)
     for k, group in enumerate(groups.T):
         truth += rng.normal(0, 0.8 / (1 + k), group.max() + 1)[group]
         eta += pm.Normal(f"u{k}", 0, pm.HalfFlat(f"s{k}"), shape=int(group.max()) + 1)[group]
@@ -121,6 +121,10 @@ def crossed(rng, size):
     return intercepts(rng, size, (40, 100))
 
 
+def covariates(rng, size):
+    return intercepts(rng, size, width=30)
+
+
 CASES = {
     process: ("Marginal Gaussian process", 2000),
     classifier: ("Gaussian process classifier", 1500),
@@ -130,6 +134,7 @@ CASES = {
     factors: ("Factor analysis, 15 x 2", 2000),
     correlated: ("AR(1) effects by `MvNormal`", 180),
     intercepts: ("Logistic, one factor", 1_000_000),
+    covariates: ("Logistic, one factor, 30 columns", 200_000),
     crossed: ("Logistic, two crossed factors", 200_000),
 }
 
@@ -139,7 +144,7 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--scale", type=float, default=1, help="times the usual number of rows")
     given = parser.parse_args()
-    header("Model", "Rows", "pointfit, s", "Peer", "Peer, s", "Ratio", "Log-likelihood gap")
+    header("Model", "Rows", "pointfit, s", "Peak, MB", "Peer", "Peer, s", "Ratio", "Loglik gap")
     for make, (title, size) in CASES.items():
         if given.names and make.__name__ not in given.names:
             continue
@@ -156,7 +161,7 @@ def main():
         with warnings.catch_warnings(action="ignore"):
             expected, theirs = timed(peer) if peer else (None, None)
         beside = [peer_name, theirs, theirs / seconds, loglik - expected] if peer else [""] * 4
-        row(title, f"{size:,}", seconds, *beside)
+        row(title, f"{size:,}", seconds, peak_megabytes(ours), *beside)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import subprocess
 import tempfile
-import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from scipy import special
-from timing import header, row, timed, verdict
+from timing import header, peak_megabytes, row, timed, verdict
 
 import pointfit as pf
 
@@ -144,14 +144,8 @@ def scaling(rng):
     for rows in (100_000, 1_000_000):
         table = simulate(rng, rows, rows // 10)
         seconds = min(ours(poisson, table)[1] for _ in range(2))
-        tracemalloc.start()
-        ours(poisson, table)
-        row(
-            f"{rows:,} rows, {rows // 10:,} groups",
-            seconds,
-            tracemalloc.get_traced_memory()[1] // 10**6,
-        )
-        tracemalloc.stop()
+        peak = peak_megabytes(partial(ours, poisson, table))
+        row(f"{rows:,} rows, {rows // 10:,} groups", seconds, peak)
 
 
 if __name__ == "__main__":

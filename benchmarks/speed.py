@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import tracemalloc
 import warnings
 from functools import partial
 
@@ -22,7 +21,7 @@ from scipy import special, stats
 from sklearn import linear_model
 from small_models import SMALL
 from statsmodels.miscmodels.ordinal_model import OrderedModel
-from timing import header, raw_design, row, timed, verdict
+from timing import header, peak_megabytes, raw_design, row, timed, verdict
 
 import pointfit as pf
 
@@ -311,15 +310,8 @@ def scaling(rng):
             return regression(X, lambda eta: pm.Bernoulli("y", logit_p=eta, observed=y))
 
         seconds, model = ours(declare)[1], declare()
-        tracemalloc.start()
-        pf.fit(model, progressbar=False)
-        row(
-            f"{rows:,} rows",
-            seconds,
-            tracemalloc.get_traced_memory()[1] // 10**6,
-            X.nbytes // 10**6,
-        )
-        tracemalloc.stop()
+        peak = peak_megabytes(partial(pf.fit, model, progressbar=False))
+        row(f"{rows:,} rows", seconds, peak, X.nbytes // 10**6)
 
 
 SECTIONS = [glms, several_channels, no_specialist, lasso, general_route, new_data, scaling, cold]

@@ -2,6 +2,7 @@
 
 import gc
 import time
+import tracemalloc
 
 import numpy as np
 
@@ -29,6 +30,16 @@ def timed(function, repeats=1):
         result = function()
         best = min(best, time.perf_counter() - began)
     return result, best
+
+
+def peak_megabytes(function):
+    """The most memory that a call holds at once, beyond what was held before it."""
+    gc.collect()
+    tracemalloc.start()
+    function()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak // 10**6
 
 
 def header(*names):

@@ -7,7 +7,8 @@ such a factor holds T H^-1 T' on that pattern, which is what the gradient of log
 import numpy as np
 from scipy import linalg, sparse
 
-from pointfit.numerics.cholesky import Factor, Pattern, row_pairs
+from pointfit.numerics.cholesky import Factor, Pattern
+from pointfit.numerics.pairs import row_pairs
 from pointfit.numerics.types import Array
 
 _RANK = 1e-13  # eigenvalue of a correlation matrix, below which its columns repeat one another

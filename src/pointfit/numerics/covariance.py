@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from pointfit.numerics.cholesky import Factor, row_pairs
+from pointfit.numerics.cholesky import Factor
+from pointfit.numerics.pairs import row_pairs
 from pointfit.numerics.types import Array, Matrix, dense
 
 _CHUNK = 4_000_000

@@ -5,12 +5,27 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from pointfit.numerics.cholesky import Pattern, row_pairs
+from pointfit.numerics.cholesky import Pattern
 from pointfit.numerics.types import Array, Matrix
 
 _SHARES = (np.inf, 0.25, 0.01)  # of a column's entries that are nonzero, for it to count as full
 _STORED_COST = 200  # of a stored product, in floating-point operations of BLAS
 _DENSE_COST = 100  # of an entry of the dense copy, beside its products
+
+
+def row_pairs(left: Matrix, right: Matrix) -> tuple[Array, Array, Array, Array]:
+    """Every product of an entry of `left` with one of `right` in the same row.
+
+    Returns the row, the two columns and the product.
+    """
+    row = np.repeat(np.arange(left.shape[0]), np.diff(left.indptr))
+    if np.array_equal(right.indptr, np.arange(len(right.indptr))):  # one entry in each row
+        return row, left.indices, right.indices[row], left.data * right.data[row]
+    partners = np.diff(right.indptr)[row]
+    first = np.repeat(np.arange(left.nnz), partners)
+    second = np.arange(len(first)) + (right.indptr[row] - np.cumsum(partners) + partners)[first]
+    product = left.data[first] * right.data[second]
+    return row[first], left.indices[first], right.indices[second], product
 
 
 def _full_columns(left: Matrix, right: Matrix) -> Array:

@@ -3,7 +3,8 @@
 import numpy as np
 from scipy import sparse
 
-from pointfit.numerics.cholesky import Pattern, row_pairs
+from pointfit.numerics.cholesky import Pattern
+from pointfit.numerics.pairs import row_pairs
 from pointfit.numerics.types import Array, Matrix
 from pointfit.terms.gaussian import GaussianTerm
 from pointfit.terms.quadratic_forms import outer_sums

@@ -96,7 +96,7 @@ def designs_for(
             matrix = _stored(source.matrix)
             designs.append(Design(predictor, source.positions, matrix, None if unit else column))
         elif np.ndim(source):
-            gathers.append((source, column))
+            gathers.append((np.asarray(source), column))
         else:
             scalars[int(source)] = column
     if scalars:
