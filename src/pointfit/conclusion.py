@@ -138,7 +138,8 @@ def _description(problem: Problem, method: str) -> Description:
         left_out=tuple(n for n in graph.unknowns if n not in graph.relevant and n not in imputed),
         method=f"{method}, after normalising the density of {normalised}" if normalised else method,
         data_digest=problem.digest,
-        restricted_df=len(problem.parameters.coordinates(problem.reml_names)),
+        restricted_df=len(problem.parameters.coordinates(problem.reml_names))
+        - len(request.aliased),
         coefficients=tuple(problem.reml_names),
         by_effect=tuple(
             name

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pymc as pm
 
-from pointfit.diagnose.roles import (
-    hierarchical_effects,
-    reject_aliased_coefficients,
-    reml_coefficients,
-)
+from pointfit.conclusion import conclude
+from pointfit.diagnose.aliasing import redundant_coefficients
+from pointfit.diagnose.reml_coefficients import rule_for_coefficients
+from pointfit.diagnose.roles import hierarchical_effects, reml_coefficients
 from pointfit.errors import FitError, ModelError
 from pointfit.maximisation import maximise
 from pointfit.model.formula.design import DESIGNS
@@ -22,6 +21,7 @@ from pointfit.model.inputs.sampling_weights import with_mean_one
 from pointfit.model.structure import read_model
 from pointfit.objective.request import Request, names_in, never_maximised
 from pointfit.optimize.progress import progress
+from pointfit.optimize.search import Outcome
 from pointfit.optimize.setup import build_problem
 from pointfit.result import Fit
 from pointfit.terms.threads import threads_for
@@ -136,10 +136,25 @@ def fit(
         # New data for a model that has been fitted before are a refit, which Newton does alone.
         is_refit = data is not None and problem.graph.memo.get("fitted", False)
         try:
-            return maximise(problem, given, starts, generator(random_seed), is_refit)
+            found = maximise(problem, given, starts, generator(random_seed), is_refit)
         except (ModelError, FitError):
-            reject_aliased_coefficients(problem)
-            raise
+            if not (aliased := redundant_coefficients(problem)):
+                raise
+            problem = problem.with_request(aliased=aliased)
+            found = maximise(problem, given, starts, generator(random_seed), is_refit)
+        return _with_marginal_coefficients(found)
+
+
+def _with_marginal_coefficients(found: Fit) -> Fit:
+    """The same maximum of a restricted likelihood, with better coefficients if it needs them."""
+    solution = found.solution("A fit")
+    if (rule := rule_for_coefficients(solution)) is None:
+        return found
+    problem, top = solution.problem.with_coefficient_rule(rule), solution.maximum
+    top = replace(top, restricted=top.restricted.on(problem.objective))
+    restricted = solution.restricted.on(problem.objective)
+    again = conclude(problem, restricted, Outcome([top], [], solution.initial))
+    return replace(again, findings=found.findings, modes=found.modes)
 
 
 def _completed(

@@ -110,6 +110,8 @@ REPRESENTATIVE = 0.5  # relative error of a sample's Hessian, below which it lac
 
 SINGULAR_INFORMATION = 1e-13  # eigenvalue on a unit diagonal that is only rounding
 REDUNDANT = 1e-12  # the same, for restrictions or quantities that repeat one another
+SAME_COLUMN = 1e-9  # relative change in a column of a design that is only rounding
+ALIASED = 1e-10  # share of a column's sum of squares that the others leave, if it repeats them
 CONTRADICTION = 1e-4  # SE by which repeated restrictions may disagree
 ROW_ON_A_KINK = 1e-6  # SE of a fitted value; a row this close is one that the maximum runs through
 NO_SCORE_VARIANCE = 1e-11  # share of the scores' largest variance that is only rounding
@@ -158,6 +160,7 @@ STUCK_DRAWS = 10  # for which a point may hold a chain, before a run is too shor
 MISSED_MASS = 0.003  # probability of such points; the Monte Carlo error of a 2.5% tail
 DEEP_VALLEY = 15.0  # nats by which a marginal's mass must fall, for it to count as having run out
 EXACT_APPROXIMATION = 1e-3  # nats that log importance ratios span when they have no tail to fit
+INFLUENCE_ERROR = 5e-3  # share of a column's largest value, by which a unit not refitted may miss
 JACKKNIFE_ERROR = 5e-3  # relative, in a standard error, from units that are not refitted exactly
 
 # --- Series ---------------------------------------------------------------------------------------
@@ -170,6 +173,7 @@ ROUND_DIGITS = 5  # significant; two unrelated arrays may share values with so f
 LEFT_BY_LAGS = 0.5  # share of a covariate's residual variance, below which the response sets it
 EVIDENCE_OF_LAGS = 30.0  # nats; the best 3 of 2,000 unrelated lags gain about 17, and rarely 25
 FULLY_EXPLAINED = 1e-12  # share of a sum of squares that is only rounding
+ENOUGH_UNITS = 50  # series or steps, from which a sandwich's errors are low by only a few percent
 SAME_STEP_DENSITY = 1e-9  # relative change in a step's density once the later steps are drawn
 
 # Differential equations: the relative error of one step of the solver.

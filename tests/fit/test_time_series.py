@@ -10,7 +10,8 @@ from arch import arch_model
 from arch.data import sp500
 from numpy.testing import assert_allclose
 from scipy import integrate, optimize, signal, stats
-from statsmodels.tools.numdiff import approx_hess3
+from statsmodels.stats.sandwich_covariance import S_hac_simple
+from statsmodels.tools.numdiff import approx_fprime, approx_hess3
 from statsmodels.tsa.exponential_smoothing.ets import ETSModel
 
 import pointfit as pf
@@ -292,3 +293,22 @@ def test_the_second_opinion_finds_a_wrong_step(monkeypatch, returns):
     monkeypatch.setattr(ScanLoop, "lower_pending", wrongly)
     with pytest.raises(pf.FitError, match="but PyMC gives"):
         pf.fit(garch(returns[:100]), fixed={"alpha": 0.1, "beta": 0.8})
+
+
+@pytest.mark.parametrize("lags", [None, 3])
+def test_the_units_of_a_few_long_series_are_their_steps(returns, lags):
+    names, batch = "omega alpha beta", returns.reshape(3, 500)
+    fit = pf.fit(garch(batch))
+
+    def steps(values):
+        omega, alpha, beta = values
+        variances = [np.full(3, omega + alpha + beta)]
+        for y in batch.T[:-1]:
+            variances.append(omega + alpha * y**2 + beta * variances[-1])
+        return stats.norm.logpdf(batch.T, scale=np.sqrt(variances)).sum(1)
+
+    at = vector(fit.estimate, names)
+    bread = np.linalg.inv(approx_hess3(at, lambda values: steps(values).sum()))
+    meat = S_hac_simple(approx_fprime(at, steps, centered=True), lags or 0)
+    found = errors(pf.covariance(fit, "sandwich", lags=lags), names)
+    assert_allclose(found, np.sqrt((bread @ meat @ bread).diagonal()), 2e-3)

@@ -113,9 +113,6 @@ def test_refusals_say_why():
     with pm.Model(), pytest.raises(pf.ModelError, match="none that are free and unbounded"):
         pm.Normal("y", 0, pm.HalfFlat("sigma"), observed=Y)
         pf.fit(reml=True)
-    with pm.Model(), pytest.raises(pf.ModelError, match=r"\(b\[1\], b\[2\]\) are aliased"):
-        pm.Normal("y", np.c_[x**0, x, 3 * x] @ pm.Flat("b", shape=3), pm.HalfFlat("s"), observed=Y)
-        pf.fit(reml=True)
     with pm.Model(), pytest.raises(pf.ModelError, match="REML integrates out all of `b`"):
         pm.Normal("y", sm.add_constant(x) @ pm.Flat("b", shape=2), 1, observed=Y)
         pf.fit(reml=True, fixed={"b[1]": 0})

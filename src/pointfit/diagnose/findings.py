@@ -67,10 +67,28 @@ class _Table:
 
 
 def describe(solution: Solution, readings: Mapping[str, Reading]) -> list[Finding]:
+    aliased = [_aliased(solution.problem, readings)] if solution.problem.request.aliased else []
     if solution.maximum.is_regular and not (_has_kinked_likelihood(solution) or solution.tables):
-        return []
+        return aliased
     table = _Table(solution, readings)
-    return [*_limits(table), *_breakpoints(table), *_hidden_kinks(table), *_ridges(table)]
+    found = [*_limits(table), *_breakpoints(table), *_hidden_kinks(table), *_ridges(table)]
+    return found + aliased
+
+
+def _aliased(problem: Problem, readings: Mapping[str, Reading]) -> Finding:
+    axes = problem.parameters.axes
+    loose = tuple(
+        axes[name].labels[i]
+        for name in problem.reml_names
+        for i in np.flatnonzero(readings[name].unidentified)
+    )
+    zeroed = listing(axes[name].labels[i] for name, i, _ in problem.request.aliased)
+    cause = (
+        f"The data do not determine {listing(loose)}, as with a repeated column or an empty cell. "
+        f"The estimate shown is the one with {zeroed} at zero."
+    )
+    remedy = "Drop that column; pf.derive estimates the combinations that the data determine."
+    return Finding("unidentified", loose, cause, remedy)
 
 
 def _limits(table: _Table) -> list[Finding]:

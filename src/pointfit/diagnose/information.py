@@ -1,9 +1,10 @@
 """Covariances that do not come from the curvature at the maximum."""
 
 import numpy as np
+from scipy import sparse
 
 from pointfit.diagnose.solution import Solution
-from pointfit.numerics.types import Array, dense
+from pointfit.numerics.types import Array, dense, summing_matrix
 from pointfit.objective.expectation import Expectation
 from pointfit.objective.problem import Problem
 from pointfit.terms.base import refuse_if_too_dense
@@ -55,6 +56,17 @@ def prior_curvature(solution: Solution, basis: Array) -> Array:
     gradient = np.zeros(len(x))
     gradient[moved] = whole.gradient - own.gradient
     return curvature + transform_curvature(problem, x, gradient, basis)
+
+
+def root_with_coefficients(solution: Solution) -> Array:
+    """Columns of one standard error, for the maximised parameters and REML's coefficients."""
+    problem, basis = solution.problem, covariance_root(solution)
+    if not len(own := problem.parameters.coordinates(problem.reml_names)):
+        return basis
+    picks = sparse.csr_array(summing_matrix(own, len(basis)).T)
+    root = np.linalg.cholesky(solution.covariance.conditional().covariance(picks))
+    basis[own] = solution.covariance.root[own]
+    return np.hstack([basis, picks.T @ root])
 
 
 def simulated_information(

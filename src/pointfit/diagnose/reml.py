@@ -144,6 +144,7 @@ def effective_df(problem: Problem, x: Array, given: FactoredCovariance) -> dict[
     for name in (name for name in problem.integrated_names if name in problem.parameters.spans):
         found[name] = float(len(problem.parameters.spans[name]))
         if name in problem.reml_names:
+            found[name] -= sum(own == name for own, *_ in problem.request.aliased)
             continue
         parts = [part for part in joint.parts if part.name == name]
         own = np.intersect1d(latent, np.concatenate([part.term.depends for part in parts]))

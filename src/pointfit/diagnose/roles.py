@@ -2,25 +2,21 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import compress
 
 import numpy as np
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
 from pointfit.diagnose.hierarchy import unintegrated_effects
-from pointfit.errors import ModelError, listing
 from pointfit.model.axes.linear_predictors import linear_parts
 from pointfit.model.inputs.binding import Binding
 from pointfit.model.simulation.forecast import parameters_of
 from pointfit.model.simulation.moments import underlying_mean
-from pointfit.numerics.types import Array, dense
+from pointfit.numerics.types import Array
 from pointfit.objective.problem import Problem
 from pointfit.optimize.first_point import prepare
-from pointfit.terms.base import LARGEST_DENSE
 
 _MOST_SWEEPS, _SETTLED = 3000, 1e-13  # of a series towards its mean, and the last relative change
-_ALIASED = 1e-12  # eigenvalue of a design's normalised cross-products that is only rounding
 _UNMOVED = 1e-9  # relative change of a mean that is only the rounding of terms that cancel
 
 
@@ -167,33 +163,3 @@ def reml_coefficients(problem: Problem, effects: Collection[str]) -> list[str]:
     candidates = coefficient_candidates(problem, effects)
     found = mean_predictors(problem, effects, candidates).values()
     return [name for name in candidates if any(name in names for names, _ in found)]
-
-
-def reject_aliased_coefficients(problem: Problem) -> None:
-    """REML's integral is infinite along a combination of coefficients that moves no mean."""
-    names, parameters = problem.reml_names, problem.parameters
-    own, effects = parameters.coordinates(names), set(problem.integrated_names) - set(names)
-    if not 0 < len(own) <= LARGEST_DENSE:
-        return
-    found = mean_predictors(problem, effects, names).values()
-    if {name for chosen, _ in found for name in chosen} != set(names):
-        return
-    x = parameters.generic_points(1)[0]
-    designs = (problem.term(predictor).jacobian(x)[:, own] for _, predictor in found)
-    products = np.sum([dense(design.T @ design) for design in designs], axis=0)
-    if not np.isfinite(products).all():
-        return
-    scale = np.sqrt(products.diagonal()) + 1e-300
-    values, vectors = np.linalg.eigh(products / scale / scale[:, None])
-    aliased = np.linalg.norm(vectors[:, values < _ALIASED], axis=1) > np.sqrt(_ALIASED)
-    labels = [label for name in names for label in parameters.axes[name].labels]
-    if aliased.any():
-        culprits = (
-            compress(labels, aliased)
-            if len(labels) == len(own)
-            else parameters.owners(own[aliased])
-        )
-        raise ModelError(
-            f"REML needs coefficients that the data can tell apart, and ({listing(culprits)}) are "
-            "aliased, as with a repeated column or an empty cell. Drop one, or fit without REML."
-        ) from None

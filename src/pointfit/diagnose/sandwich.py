@@ -20,11 +20,11 @@ from scipy import stats
 
 import pointfit.tolerances as tol
 from pointfit.data.scores import score_sums
+from pointfit.diagnose.batches import regrouped_scores
 from pointfit.diagnose.information import covariance_root
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import Finding, ModelError, listing
 from pointfit.model.inputs.arguments import cluster_ways
-from pointfit.model.inputs.frames import column_of
 from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.types import Array, Matrix
 from pointfit.objective.problem import Problem
@@ -121,20 +121,26 @@ def row_clusters(problem: Problem, ways: Sequence[object]) -> list[Array]:
         if part.is_likelihood:
             rows = part.unit_index - problem.assembly.first_unit[part.name]
             counts[part.name][rows if weights is None else rows[weights > 0]] = True
-    columns = [layout.by_term(problem.binding, way, "`cluster`", column_of) for way in ways]
+    columns = [layout.clusters(problem.binding, way) for way in ways]
     return [cluster_of_units(layout, column, counts) for column in columns]
 
 
 def meat(solution: Solution, basis: Array, cluster: object = None, lags: int | None = None) -> Meat:
     """Scores are centred, since a prior keeps their sum from zero."""
     labels = unit_labels(solution, cluster)
-    sides = [
-        _clustered(solution, x, basis, labels)
-        if lags is None
-        else _newey_west(solution, x, basis, lags)
-        for x in _sides(solution, basis)
-    ]
+    sides = [_meat_at(solution, x, basis, labels, lags) for x in _sides(solution, basis)]
     return Meat(np.mean([side.matrix for side in sides], axis=0), sides[0].blind)
+
+
+def _meat_at(
+    solution: Solution, x: Array, basis: Array, labels: Sequence[object], lags: int | None
+) -> Meat:
+    scores = None if labels else regrouped_scores(solution.problem, x, basis, lags is not None)
+    if scores is None and lags is None:
+        return _clustered(solution, x, basis, labels)
+    if scores is None:
+        scores = np.vstack(list(solution.restricted.objective.units.scores(x, basis)))
+    return _newey_west(scores, 0 if lags is None else lags)
 
 
 def _kinks(solution: Solution, basis: Array) -> list[tuple[Breakpoint, Array, Array]]:
@@ -191,9 +197,8 @@ def null_space(matrix: Array) -> Array:
     return vectors[:, values <= max(tol.NO_SCORE_VARIANCE * values[-1], tol.NO_SCORES_AT_ALL)]
 
 
-def _newey_west(solution: Solution, x: Array, basis: Array, lags: int) -> Meat:
-    scores = np.vstack(list(solution.restricted.objective.units.scores(x, basis)))
-    require_units(len(scores), basis.shape[1])
+def _newey_west(scores: Array, lags: int) -> Meat:
+    require_units(*scores.shape)
     if not (isinstance(lags, int | np.integer) and 0 <= lags < len(scores)):
         raise ModelError(
             f"`lags` must be a whole number from 0 to {len(scores) - 1}, not {lags!r}."

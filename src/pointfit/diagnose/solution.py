@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import pointfit.tolerances as tol
+from pointfit.diagnose.aliasing import level_steps
 from pointfit.diagnose.degeneracy import Degeneracy
 from pointfit.diagnose.reml import RemlCovariance
 from pointfit.numerics.covariance import FactoredCovariance
@@ -137,7 +138,7 @@ class Solution:
         nothing = np.zeros(term.count, bool)
         if (se == 0).any() and len(term.depends):
             se[self._moves_nearby(term, estimate) & (se == 0)] = np.nan
-        if self.maximum.is_regular:
+        if self.is_regular:
             return Reading(estimate, se, nothing, nothing, nothing)
         own = np.sqrt(self.covariance.variances(jacobian))
         estimate, at_limit, unidentified = self.degeneracy.classify(term, jacobian)
@@ -153,11 +154,24 @@ class Solution:
     def _nearby(self) -> Array:
         return self.on_constraints(self.x + 2 * self.covariance.draw(np.random.default_rng(0), 16))
 
+    @property
+    def is_regular(self) -> bool:
+        """Unlike the maximum's own verdict, this allows for a ridge in REML's coefficients."""
+        return self.maximum.is_regular and not self.problem.request.aliased
+
+    @cached_property
+    def witnesses(self) -> list[Array]:
+        """Other points that fit just as well, with any effects at their modes."""
+        complete = self.restricted.objective.latent.with_modes
+        found = list(map(complete, self.maximum.geometry.witnesses))
+        if self.problem.request.aliased:
+            found += list(self.x + level_steps(self.problem))
+        return found
+
     @cached_property
     def degeneracy(self) -> Degeneracy:
-        maximum, complete = self.maximum, self.restricted.objective.latent.with_modes
-        witnesses = list(map(complete, maximum.geometry.witnesses))
-        geometry = replace(maximum.geometry, witnesses=witnesses)
+        maximum = self.maximum
+        geometry = replace(maximum.geometry, witnesses=self.witnesses)
         elsewhere = [(other.x, other.covariance) for other in self._elsewhere()]
         return Degeneracy(self.x, self.covariance, geometry, maximum.exact_fit, elsewhere)
 

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
+import pointfit.tolerances as tol
+from pointfit.diagnose.aliasing import level_steps
 from pointfit.diagnose.reml import effect_names
 from pointfit.diagnose.roles import coefficient_candidates, mean_predictors
 from pointfit.diagnose.solution import Solution
@@ -24,9 +26,6 @@ from pointfit.result import Fit
 from pointfit.terms.base import refuse_if_too_dense
 from pointfit.terms.combination import Linear
 
-_SAME_COLUMN = 1e-9  # relative change in a column of the design that is only rounding
-_ALIASED = 1e-10  # share of a sum of squares left unexplained, below which it is all explained
-
 
 class _ModelTerm(NamedTuple):
     factors: frozenset[str]
@@ -34,7 +33,10 @@ class _ModelTerm(NamedTuple):
 
 
 class _Design:
-    """The cross-products of the mean's design matrix X, over all coordinates that it has."""
+    """The mean's design matrix X, by its `products` X'X, column `sums` and number of `rows`.
+
+    Its columns are the `coordinates`, which lack any that are fixed, or `left_out` as aliased.
+    """
 
     def __init__(self, solution: Solution) -> None:
         problem, effects = solution.problem, effect_names(solution.problem)
@@ -42,8 +44,12 @@ class _Design:
         found = mean_predictors(problem, effects, coefficient_candidates(problem, effects)).values()
         self.predictors = [predictor for _, predictor in found]
         own = np.unique(self.parameters.coordinates(name for names, _ in found for name in names))
+        self.left_out = np.array(
+            [self.parameters.spans[n][i] for n, i, _ in problem.request.aliased], int
+        )
         estimated = np.union1d(solution.restricted.free, problem.objective.latent.coordinates)
-        self.coordinates = own = np.intersect1d(own, estimated)
+        self.estimated = np.setdiff1d(estimated, self.left_out)
+        self.coordinates = own = np.intersect1d(own, self.estimated)
         refuse_if_too_dense(len(own))
         self.products, self.sums, self.rows = np.zeros((len(own),) * 2), np.zeros(len(own)), 0.0
         for predictor in self.predictors:
@@ -57,7 +63,7 @@ class _Design:
             return None
         own = np.searchsorted(self.coordinates, coordinates)
         values = _inverse(self.products[np.ix_(own, own)]) @ self.sums[own]
-        return values if values @ self.sums[own] > self.rows * (1 - _ALIASED) else None
+        return values if values @ self.sums[own] > self.rows * (1 - tol.ALIASED) else None
 
     def _signature(self, data: dict[str, Array]) -> Array:
         """A random projection of each column."""
@@ -71,7 +77,7 @@ class _Design:
         """Columns that read the same covariates are a term; those that read none go by variable."""
         covariates, base = Covariates(self.solution.problem), self._signature({})
         reads: list[list[str]] = [[] for _ in base]
-        rounding = _SAME_COLUMN * np.sqrt(self.products.diagonal())
+        rounding = tol.SAME_COLUMN * np.sqrt(self.products.diagonal())
         for name, covariate in covariates.items():
             shuffled = np.random.default_rng(1).permutation(covariate.values)
             moved = np.abs(self._signature(covariates.changed({name: shuffled})) - base) > rounding
@@ -88,16 +94,16 @@ class _Design:
 def _inverse(matrix: Array) -> Array:
     """A generalised one, whatever the units of the columns."""
     scale = 1 / np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
-    return np.linalg.pinv(matrix * scale * scale[:, None], _ALIASED, True) * scale * scale[:, None]
+    return (
+        np.linalg.pinv(matrix * scale * scale[:, None], tol.ALIASED, True) * scale * scale[:, None]
+    )
 
 
 def _terms(design: _Design) -> dict[str, _ModelTerm]:
-    solution = design.solution
-    if (formula := DESIGNS.get(solution.problem.graph)) is None:
+    if (formula := DESIGNS.get(design.solution.problem.graph)) is None:
         return design.terms()
-    estimated = np.union1d(solution.restricted.free, solution.problem.objective.latent.coordinates)
     spans = {
-        name: np.intersect1d(design.parameters.spans[name], estimated) for name in formula.factors
+        n: np.intersect1d(design.parameters.spans[n], design.estimated) for n in formula.factors
     }
     return {n: _ModelTerm(formula.factors[n], own) for n, own in spans.items() if len(own)}
 
@@ -123,7 +129,21 @@ def _hypothesis(design: _Design, term: _ModelTerm, containing: Array) -> Array:
     if is_reml and len(rows):
         triangle = linalg.cholesky(_inverse(rows @ spread @ rows.T))
         rows = triangle / triangle.diagonal()[:, None] @ rows
-    return rows @ picks
+    return _estimable(design, rows @ picks, own)
+
+
+def _estimable(design: _Design, matrix: Array, tested: Array) -> Array:
+    """The same hypothesis, however an empty cell within the `tested` variables is filled in.
+
+    A column that another variable repeats stays in doubt, and its term has no test.
+    """
+    if not len(design.left_out):
+        return matrix
+    owners = design.parameters.owners
+    for column, step in zip(design.left_out, level_steps(design.solution.problem), strict=True):
+        if set(owners(column)) <= set(owners(tested)):
+            matrix[:, column] = -matrix @ step / step[column]
+    return matrix
 
 
 def anova(fit: Fit, using: Uncertainty | None = None) -> pd.DataFrame:

@@ -6,10 +6,13 @@ A solve for each draw would be slow, so some draws serve as anchors, chosen by f
 traversal, and the rest move the mode of their nearest anchor linearly.
 """
 
+from dataclasses import replace
+
 import numpy as np
 from scipy import sparse
 
 import pointfit.tolerances as tol
+from pointfit.diagnose.information import root_with_coefficients
 from pointfit.diagnose.solution import Solution
 from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.types import Array, summing_matrix
@@ -109,6 +112,10 @@ def with_effects_redrawn(
 
     `is_normal` says that the scales still have their normal draws, and not a profile's.
     """
+    if solution.problem.request.coefficient_rule:  # the coefficients then keep their draws
+        full = solution.problem.without_reml()
+        spread = full.objective.latent.covariance(solution.x, root_with_coefficients(solution))
+        solution = replace(solution, problem=full, covariance=spread)
     factor, (root, outer) = solution.covariance.factor, _own_root(solution)
     if factor is None or solution.problem.integral is None or not len(outer):
         return points

@@ -166,6 +166,7 @@ def score_test(
         raise ModelError(f'`kind` must be "observed" or "expected", not {kind!r}.')
     with progress("Testing", True):
         if isinstance(hypothesis, Fit):
+            require_comparable([fit, hypothesis])
             fit, hypothesis = hypothesis, restrictions(fit, hypothesis)
         problem, null_fit = _under_null(fit, hypothesis)
         null = methods.SCORE_TEST_NULL.check(null_fit)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 import pointfit.tolerances as tol
-from pointfit.diagnose.information import covariance_root
+from pointfit.diagnose.information import root_with_coefficients
 from pointfit.diagnose.reml import effect_names, touches
 from pointfit.diagnose.sandwich import PartialCovariance, is_blind, null_space
 from pointfit.diagnose.solution import Solution
@@ -20,7 +20,7 @@ from pointfit.errors import ModelError, listing
 from pointfit.inference.leave_out import LeaveOut
 from pointfit.inference.refits import Refits, can_batch
 from pointfit.numerics.covariance import FactoredCovariance
-from pointfit.numerics.types import Array, Matrix, dense, summing_matrix
+from pointfit.numerics.types import Array, Matrix, dense
 from pointfit.terms.base import Term
 
 _FIRST_BATCH = 4  # units that are always refitted
@@ -54,17 +54,6 @@ def _slopes(solution: Solution) -> Matrix:
     return sparse.vstack(
         [sparse.csr_array(t.jacobian(solution.x)) for t in _terms(solution)], "csr"
     )
-
-
-def _basis(solution: Solution) -> Array:
-    """Columns of one standard error, for the maximised parameters and REML's coefficients."""
-    problem, basis = solution.problem, covariance_root(solution)
-    if not len(own := problem.parameters.coordinates(problem.reml_names)):
-        return basis
-    picks = sparse.csr_array(summing_matrix(own, len(basis)).T)
-    root = np.linalg.cholesky(solution.covariance.conditional().covariance(picks))
-    basis[own] = solution.covariance.root[own]
-    return np.hstack([basis, picks.T @ root])
 
 
 def _predicted(units: LeaveOut, x: Array, basis: Array) -> tuple[Array, Array, Array]:
@@ -112,8 +101,9 @@ def _along(solution: Solution, steps: Array, basis: Array) -> Array:
     return np.vstack([_natural(solution, Refits(solution.x + own @ basis.T, [])) for own in blocks])
 
 
-def changes(solution: Solution, cluster: object) -> Changes:
-    units, basis = LeaveOut(solution, cluster), _basis(solution)
+def changes(solution: Solution, cluster: object, each_matters: bool = False) -> Changes:
+    """Exact enough for their sum of squares; or, if `each_matters`, one by one."""
+    units, basis = LeaveOut(solution, cluster), root_with_coefficients(solution)
     axes = solution.problem.parameters.axes
     labels = [label for name in _names(solution) for label in axes[name].labels]
     estimate = np.concatenate([solution.values(term) for term in _terms(solution)])
@@ -144,10 +134,14 @@ def changes(solution: Solution, cluster: object) -> Changes:
         done, batch = done + len(own), 2 * batch
         # The smaller half of the batch is the guide to those that are smaller still.
         last = slice(-max(min(len(own) // 2, int(np.sum(~is_weak[own]))), 1), None)
-        exact, missed = sizes(found[own][last]), sizes((found[own] - predicted)[last])
+        errors = np.abs(found[own] - predicted)[last]
+        exact, missed = sizes(found[own][last]), sizes(errors)
         squares = np.square(sizes(found)) * units.copies
         rest = squares[order[done:]].sum()
-        if missed @ exact * rest <= tol.JACKKNIFE_ERROR * (exact @ exact) * squares.sum():
+        is_done = missed @ exact * rest <= tol.JACKKNIFE_ERROR * (exact @ exact) * squares.sum()
+        if each_matters:
+            is_done &= not (errors > tol.INFLUENCE_ERROR * np.fmax.reduce(np.abs(found))).any()
+        if is_done:
             break
     found[:, is_blind(slopes, blind)] = np.nan
     return Changes(found, labels, units)
@@ -159,7 +153,7 @@ def jackknife(solution: Solution, cluster: object) -> tuple[FactoredCovariance, 
     The root is chosen so that the delta method gives back the changes on the natural scale.
     """
     values, _, units = changes(solution, cluster)
-    problem, basis, slopes = solution.problem, _basis(solution), _slopes(solution)
+    problem, basis, slopes = solution.problem, root_with_coefficients(solution), _slopes(solution)
     images, count = dense(slopes @ basis), float(units.copies.sum())
     errors = np.concatenate([solution.variable(name).se for name in _names(solution)])
     has_error, is_known = errors > 0, np.isfinite(values).all(0)

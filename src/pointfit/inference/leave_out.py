@@ -13,13 +13,12 @@ from pointfit.diagnose.sandwich import row_clusters
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError
 from pointfit.inference.refits import Refits, refit_each, refit_weighted
-from pointfit.model.axes.axis_map import axis_map
 from pointfit.model.inputs.arguments import cluster_ways
-from pointfit.model.inputs.frames import as_index, column_of
-from pointfit.model.inputs.new_data import labels_of
+from pointfit.model.inputs.frames import as_index
 from pointfit.numerics.types import Array
 from pointfit.objective.base import Units
 from pointfit.objective.problem import Problem
+from pointfit.objective.row_layout import row_labels
 
 _FEWEST = 3  # units; two would leave a single degree of freedom
 
@@ -67,7 +66,7 @@ class LeaveOut:
             return None, _row_names(problem, self.rows)
         if len(ways := cluster_ways(cluster)) != 1:
             raise ModelError("A jackknife takes one way of clustering; a sandwich takes two.")
-        columns = problem.assembly.layout.by_term(problem.binding, ways[0], "`cluster`", column_of)
+        columns = problem.assembly.layout.clusters(problem.binding, ways[0])
         names = pd.factorize(pd.concat(map(pd.Series, columns.values())))[1]
         return carriers.labels(row_clusters(problem, ways)[0]), names
 
@@ -81,8 +80,7 @@ class LeaveOut:
         if not self._is_integrated:
             return problem.objective.units, self._unit
         if problem.reml_names:
-            kept = tuple(n for n in problem.integrated_names if n not in problem.reml_names)
-            problem = problem.with_request(integrate=kept, coefficients=(), quadrature=1, rule=())
+            problem = problem.without_reml()
         try:
             return problem.objective.units, problem.objective.units.labels(self._unit)
         except ModelError:  # the effects do not split into groups that the clusters keep whole
@@ -110,9 +108,7 @@ def _row_names(problem: Problem, count: int) -> pd.Index | None:
     tables = problem.assembly.layout.tables
     if len(tables) != 1:
         return None
-    axes, name = axis_map(problem.graph), tables[0][0]
-    dim = next(iter(axes.declared_dims(name)), None)
-    names = labels_of(axes, axes.rows_of(name), problem.binding.coords, dim)
+    names = row_labels(problem.binding, tables[0][0])
     return names if names is not None and len(names) == count else None
 
 

@@ -59,13 +59,12 @@ class _Averages:
         self.bounds, shape = (-np.inf, np.inf), forecast.shape
         if forecast.mean is not None:
             low, high = mean_quantity(solution, forecast).bounds()
-            self.bounds, shape = (
-                (low.min(), high.max()),
-                problem.binding.evaluator(
-                    {**forecast.binding.inputs, **problem.parameters.values(solution.x)}
-                ).shape(forecast.mean),
-            )
-        self.rows = shape[0]
+            values = forecast.binding.evaluator(problem.parameters.values(solution.x))
+            self.bounds, shape = (low.min(), high.max()), values.shape(forecast.mean)
+        self.rows, places = shape[0], np.arange(shape[0])
+        if (own := problem.graph.observed.get(self._name)) is not None and own.present:
+            places = np.nonzero(problem.traced().value(own.present[0]))[0]  # those not missing
+        self._units = problem.assembly.first_unit.get(self._name, 0) + places
         # A response with classes or columns has an average for each.
         labels = forecast.labels((1, *shape[1:]))
         self.suffixes = [""] if len(labels) == 1 else [f" [{s.partition(', ')[2]}" for s in labels]
@@ -86,9 +85,8 @@ class _Averages:
 
     def averaging(self, factors: Array | float = 1.0) -> Matrix:
         """From a term's rows to the weighted mean of each column, after each row's own factor."""
-        assembly = self._solution.problem.assembly
-        weights, first = assembly.joint.weights, assembly.first_unit.get(self._name, 0)
-        weights = np.ones(self.rows) if weights is None else weights[first : first + self.rows]
+        joint = self._solution.problem.assembly.joint
+        weights = np.ones(self.rows) if joint.weights is None else joint.weights[self._units]
         shares = (weights * factors / weights.sum())[None]
         return sparse.csr_array(sparse.kron(shares, sparse.eye_array(len(self.suffixes))))
 
@@ -257,7 +255,7 @@ def _effects(
         (first, base), *rest = covariate.levels.items()
         others, factor = {f"{name}[{label} - {first}]": own for label, own in rest}, 1.0
     averages = _Averages(solution, covariates, {name: base}, response)
-    if np.size(factor) not in (1, averages.rows):  # a covariate of groups
+    if np.size(factor) not in (1, averages.rows):  # a covariate of groups, or of missing rows too
         base, others, factor = values - step.min(), {name: values + step.min()}, np.max(factor)
     block, start = averages.averaging(factor), averages.term({name: base})
     return [

@@ -9,11 +9,26 @@ import pointfit.tolerances as tol
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError, listing
 from pointfit.model.inputs.labels import Axes
+from pointfit.numerics.types import Array
+from pointfit.objective.problem import Problem
 from pointfit.optimize.first_point import fixed_values
 from pointfit.result import Fit
 
 
 def require_comparable(fits: Sequence[Fit]) -> None:
+    _require_same_data(fits)
+    for a, b in combinations(fits, 2):
+        is_same = not (a.fingerprint and b.fingerprint) or a.fingerprint.has_same_design(
+            b.fingerprint
+        )
+        if a.description.restricted_df != b.description.restricted_df or not is_same:
+            raise ModelError(
+                "REML likelihoods compare only between fits with the same fixed effects. "
+                "Use pf.wald_test(small, large) or pf.anova(large), or fit without REML."
+            )
+
+
+def _require_same_data(fits: Sequence[Fit]) -> None:
     for fit in fits:
         if fit.description.is_sampled:
             raise ModelError(
@@ -31,15 +46,6 @@ def require_comparable(fits: Sequence[Fit]) -> None:
                 f"The fits are to different data (observations or weights differ; n = {sizes}), "
                 "so their likelihoods cannot be compared."
             )
-        is_same = not (a.fingerprint and b.fingerprint) or a.fingerprint.has_same_design(
-            b.fingerprint
-        )
-        if a.description.restricted_df != b.description.restricted_df or not is_same:
-            raise ModelError(
-                "REML likelihoods compare only between fits with the same fixed effects. "
-                "Fit without REML, or test the larger fit alone, as in pf.anova(large) or "
-                'pf.wald_test(large, ["b"]).'
-            )
 
 
 def _have_same_data(a: Fit, b: Fit) -> bool:
@@ -56,7 +62,8 @@ def _have_same_data(a: Fit, b: Fit) -> bool:
 
 
 def estimates_by_label(fit: Fit) -> dict[str, float]:
-    arrays = [fit.estimate[name] for name in fit.description.parameters]
+    names = (*fit.description.coefficients, *fit.description.parameters)
+    arrays = [fit.estimate[name] for name in names]
     return {
         label: value
         for a in arrays
@@ -73,9 +80,14 @@ def held_by_label(solution: Solution) -> dict[str, float]:
     }
 
 
+def _at_coefficients(problem: Problem, x: Array) -> float:
+    """The log-likelihood, with any coefficients that REML integrates out as they are in `x`."""
+    return (problem.without_reml() if problem.reml_names else problem).plain_loglik(x)
+
+
 def restrictions(small: Fit, large: Fit) -> dict[str, float]:
     """The values at which `large` becomes `small`: what that holds, and zero for what it lacks."""
-    require_comparable([small, large])
+    _require_same_data([small, large])
     inner, outer = small.solution("This test"), large.solution("This test")
     known, already = estimates_by_label(small), held_by_label(outer)
     null = {
@@ -83,15 +95,15 @@ def restrictions(small: Fit, large: Fit) -> dict[str, float]:
     } | held_by_label(inner)
     null = {label: value for label, value in null.items() if label not in already}
     problem, values = outer.problem, estimates_by_label(large) | known | null
-    axes = [problem.parameters.axes[name] for name in problem.visible]
+    axes = [problem.parameters.axes[name] for name in (*problem.reml_names, *problem.visible)]
     point = {axis.name: np.reshape([values[s] for s in axis.labels], axis.shape) for axis in axes}
     has_effects = inner.problem.integral is not None
-    level = inner.problem.plain_loglik(inner.maximum.x) if has_effects else small.loglik
+    level = _at_coefficients(inner.problem, inner.x) if has_effects else small.loglik
     try:
         x = problem.parameters.place(
             problem.binding, outer.maximum.x, point, "the smaller fit", edges=True
         )
-        nested = abs(problem.plain_loglik(x) - level) < tol.SAME_LOGLIK
+        nested = abs(_at_coefficients(problem, x) - level) < tol.SAME_LOGLIK
     except ModelError:
         nested = False
     if not (null and nested):

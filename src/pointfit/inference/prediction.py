@@ -183,7 +183,7 @@ def _observations(
         raise ModelError(f"New observations are simulated, at most {_MOST_ROWS:,} rows at a time.")
     spread = using.spread if isinstance(using, Covariance) else None
     is_normal = isinstance(spread, RemlCovariance) and spread.is_gaussian and forecast.is_unbounded
-    if is_normal and forecast.mean is not None and not solution.maximum.geometry.witnesses:
+    if is_normal and forecast.mean is not None and not solution.witnesses:
         return _by_students_t(solution, forecast, cast(RemlCovariance, spread), ci_prob, rng)
     require_room(_POINTS, len(solution.x))
     points, values = using.points(_POINTS, rng)[:_POINTS], solution.problem.parameters.values
@@ -250,14 +250,12 @@ def _centre(solution: Solution, forecast: Forecast, draws: Array) -> tuple[Array
 
 def _unidentified(solution: Solution, forecast: Forecast, rng: np.random.Generator) -> Array | bool:
     """Rows whose density differs between points that fit the data equally well."""
-    if not (witnesses := solution.maximum.geometry.witnesses):
+    if not solution.witnesses:
         return False
     parameters = solution.problem.parameters
     draws = forecast.draw(forecast.sampler(4, centred=True), parameters.values(solution.x), rng)
     density = forecast.density(draws.reshape(4, *forecast.shape))
-    points = np.array(
-        [solution.x, *map(solution.restricted.objective.latent.with_modes, witnesses)]
-    )
+    points = np.array([solution.x, *solution.witnesses])
     first, *rest = factory_for(forecast.binding, parameters).term(density).rows(points)
     differs = ~(np.abs(np.array(rest) - first) < _SAME_DENSITY).reshape(len(rest) * 4, -1).all(0)
     return np.repeat(differs, forecast.size // len(differs))

@@ -144,5 +144,5 @@ def influence(fit: Fit, cluster: object = None) -> pd.DataFrame:
     """
     solution = (methods.JACKKNIFE if cluster is None else methods.CLUSTER_JACKKNIFE).check(fit)
     with progress("Influence", True):
-        values, labels, units = changes(solution, cluster)
+        values, labels, units = changes(solution, cluster, each_matters=True)
     return pd.DataFrame(0 - values, units.labels, labels)

@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pointfit.errors import ModelError, listing
+from pointfit.model.building import building
 from pointfit.numerics.types import Array
 from pointfit.objective.base import Objective
 from pointfit.objective.counts import CountMarginal, first_windows, lowered_sum
 from pointfit.objective.discrete import DiscreteMarginal
 from pointfit.objective.jeffreys import Jeffreys
-from pointfit.objective.joint import Joint
+from pointfit.objective.joint import Joint, Part
 from pointfit.objective.joint_model import JointModel
 from pointfit.objective.laplace import LaplaceMarginal
 from pointfit.objective.normaliser import Normalisation, normalise
@@ -43,8 +44,8 @@ def build_objectives(problem: JointModel) -> Objectives:
     continuous = [name for name in names if name not in discrete]
     plain, penalised = problem.assembly.joint, list(penalties(problem.graph, request).values())
     added = normalise(plain, parameters, continuous, penalised, problem.assembly.flat)
-    if added.parts:
-        parts = [*plain.parts, *added.parts]
+    if extra := [*added.parts, *_pins(problem)]:
+        parts = [*plain.parts, *extra]
         plain = Joint(parts, plain.size, plain.count, plain.weights, plain.constant)
     joint: Objective = plain
     if discrete:
@@ -56,6 +57,21 @@ def build_objectives(problem: JointModel) -> Objectives:
     if request.jeffreys or not len(latent):
         return Objectives(joint, added)
     return Objectives(joint, added, *_integral(problem, plain, joint, latent))
+
+
+def _pins(problem: JointModel) -> list[Part]:
+    """A narrow normal density at zero for each of REML's redundant coefficients.
+
+    The likelihood is level in their directions, so the integral is that of the model without them.
+    """
+    parts = []
+    for name, position, width in problem.request.aliased:
+        if name in problem.integrated_names:
+            with building():
+                z = problem.graph.unknowns[name].value.ravel()[position] / width
+                density = -z * z / 2 - np.log(width * np.sqrt(2 * np.pi))
+            parts.append(Part(name, problem.term(density)))
+    return parts
 
 
 def _summed(problem: JointModel, plain: Joint, names: list[str], has_penalty: bool) -> Objective:

@@ -7,6 +7,8 @@ from functools import cached_property
 
 import numpy as np
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
 
 from pointfit.errors import ModelError, listing
 from pointfit.model.axes.dependence import reads_other_rows
@@ -16,7 +18,7 @@ from pointfit.model.facts.support import declared_bounds
 from pointfit.model.inputs.binding import Binding, order_free_sum
 from pointfit.model.inputs.containers import whole_numbers
 from pointfit.model.parameters import Parameters
-from pointfit.model.simulation.feedback import Feedback, drawn
+from pointfit.model.simulation.feedback import Feedback, drawn, unchanging
 from pointfit.model.simulation.forecast import without_histories
 from pointfit.model.structure import ModelGraph
 from pointfit.numerics.types import Array
@@ -78,6 +80,7 @@ class JointModel:
             self.assembly = self.assemble(self.binding)
             self._terms: dict[Variable, Term] = {}
             self._feedback: Feedback | None = None
+            self._not_random: tuple[Array, dict[Variable, Array]] | None = None  # in the last draw
 
     @property
     def integrated_names(self) -> list[str]:
@@ -201,9 +204,12 @@ class JointModel:
 
         Each is drawn given all that it reads of the data, its own observed lags included.
         """
-        values = self.binding.evaluator(
-            self.parameters.values(x) | dict(self.binding.inputs), rng=rng
-        )
+        if self._not_random is None or not np.array_equal(self._not_random[0], x):
+            point = self.parameters.values(x) | dict(self.binding.inputs)
+            streams = [var for var in ancestors(self._draws) if isinstance(var.type, RandomType)]
+            point |= unchanging(self.binding.evaluator(point, streams), self._draws)
+            self._not_random = x.copy(), point
+        values = self.binding.evaluator(self._not_random[1], rng=rng)
         pairs = zip(self.binding.responses.items(), self._draws, strict=True)
         return {name: drawn(values, draw, name, observed) for (name, observed), draw in pairs}
 

@@ -14,6 +14,7 @@ from pointfit.model.parameters import Parameters
 from pointfit.numerics.types import Array
 from pointfit.objective.base import Objective
 from pointfit.objective.build import build_objectives
+from pointfit.objective.coefficients import MarginalCoefficients
 from pointfit.objective.joint_model import JointModel, reading_data
 from pointfit.objective.request import Request
 from pointfit.objective.rules import Rule
@@ -29,14 +30,40 @@ class Problem(JointModel):
         with reading_data():
             self._built = build_objectives(self)
             self.unintegrated, self.normalisation, self.integral, _ = self._built
-            self.objective = self._built.to_maximise(self)
+            self.objective = self._to_maximise()
 
     def with_rule(self, rule: Rule, near: Array | None = None) -> "Problem":
         """The same with its effects integrated by another method. `near` has their modes."""
         other = copy.copy(self)
         other.request = replace(self.request, rule=tuple(rule))
-        other.objective = self._built.to_maximise(other, near)
+        other.objective = other._to_maximise(near)
         return other
+
+    def _to_maximise(self, near: Array | None = None) -> Objective:
+        return self._completed(self._built.to_maximise(self, near))
+
+    def _completed(self, found: Objective) -> Objective:
+        if not (self.request.coefficient_rule and self.reml_names):
+            return found
+        coefficients = self.parameters.coordinates(self.reml_names)
+        return MarginalCoefficients(found, self._for_coefficients, coefficients)
+
+    def _for_coefficients(self) -> Objective:
+        return self.without_reml(Rule(*self.request.coefficient_rule)).objective
+
+    def with_coefficient_rule(self, rule: Rule) -> "Problem":
+        """The same objective, with REML's coefficients taken from the marginal likelihood."""
+        other = copy.copy(self)
+        other.request = replace(self.request, coefficient_rule=tuple(rule))
+        other.objective = other._completed(self.objective)
+        return other
+
+    def without_reml(self, rule: Rule | None = None) -> "Problem":
+        """With the coefficients left free, and any effects integrated by `rule` or by Laplace."""
+        kept = tuple(name for name in self.integrated_names if name not in self.reml_names)
+        return self.with_request(
+            integrate=kept, quadrature=None, rule=tuple(rule or Rule()), coefficient_rule=()
+        )
 
     def plain_loglik(self, x: Array) -> float:
         """By Laplace's method for any effects, so that it is the same whatever rule was chosen."""

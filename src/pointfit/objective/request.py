@@ -29,6 +29,8 @@ class Request:
     rule: tuple[Any, ...] = ()  # how the effects are integrated, once `quadrature=None` has chosen
     coefficients: tuple[str, ...] = ()  # those in `integrate` whose priors `flat` may drop
     is_sampled: bool = False  # whether `weights` are inverse probabilities, not frequencies
+    coefficient_rule: tuple[Any, ...] = ()  # as `rule`, where REML's joint mode will not do
+    aliased: tuple[tuple[str, int, float], ...] = ()  # REML's redundant coefficients; see build.py
 
     def drops(self, name: str) -> bool:
         """Whether this variable's prior is dropped. Integrated effects keep their density."""

@@ -10,9 +10,17 @@ import pandas as pd
 from pointfit.errors import ModelError, listing
 from pointfit.model.axes.axis_map import axis_map
 from pointfit.model.axes.dependence import same_rows
+from pointfit.model.formula.design import DESIGNS
 from pointfit.model.inputs.arguments import by_name
 from pointfit.model.inputs.binding import Binding
-from pointfit.model.inputs.frames import Labelled, first_rows, matching_order, read_numbers
+from pointfit.model.inputs.frames import (
+    Labelled,
+    are_positions,
+    column_of,
+    first_rows,
+    matching_order,
+    read_numbers,
+)
 from pointfit.model.inputs.new_data import labels_of
 from pointfit.numerics.types import Array
 
@@ -61,12 +69,28 @@ class RowLayout:
             if column.values.shape != (self.lengths[name],):
                 raise self._mismatch(what, column)
             if column.labels[0] is not None:
-                axes = axis_map(binding.graph)
-                dim = next(iter(axes.declared_dims(name)), None)
-                own = labels_of(axes, axes.rows_of(name), binding.coords, dim)
+                own = row_labels(binding, name)
                 column = column.taken(0, matching_order(column.labels[0], own, what, are_rows=True))
             found[name] = column.values
         return found
+
+    def clusters(self, binding: Binding, given: object) -> dict[str, Array]:
+        """`by_term` for a column of labels, which may still have rows that were dropped."""
+
+        def read(own: object, what: str) -> Labelled:
+            column, name = column_of(own, what), self.tables[0][0]
+            if len(self.tables) > 1 or column.values.shape[:1] <= (self.units,):
+                return column
+            design, labels = DESIGNS.get(binding.graph), column.labels[0]
+            if design is not None and len(design.is_fitted) == len(column.values):
+                return column.taken(0, np.flatnonzero(design.is_fitted))
+            wanted = row_labels(binding, name)
+            if labels is None or wanted is None or are_positions(wanted) or not labels.is_unique:
+                return column
+            places = labels.get_indexer(wanted)
+            return column.taken(0, places) if (places >= 0).all() else column
+
+        return self.by_term(binding, given, "`cluster`", read)
 
     def _named(self, given: object, what: str) -> dict[str, object]:
         # PyMC renames a variable that has missing values.
@@ -99,6 +123,13 @@ class RowLayout:
         if "cluster" in what:
             need = f"a label for each of the {self.units} rows"
         return ModelError(f"{what} needs {need} ({rows}), but has shape {column.values.shape}.")
+
+
+def row_labels(binding: Binding, name: str) -> pd.Index | None:
+    """The coordinates of a likelihood term's rows."""
+    axes = axis_map(binding.graph)
+    dim = next(iter(axes.declared_dims(name)), None)
+    return labels_of(axes, axes.rows_of(name), binding.coords, dim)
 
 
 def find_layout(binding: Binding, lengths: Mapping[str, int]) -> RowLayout:

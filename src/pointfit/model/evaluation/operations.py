@@ -1,5 +1,6 @@
 """Runs one PyTensor node with NumPy, in double precision and without compiling anything."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any
@@ -27,6 +28,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import All, Dot, Prod, Sum
 from pytensor.tensor.math import Any as Some
+from pytensor.tensor.random.basic import BernoulliRV
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor
@@ -250,6 +252,20 @@ def _blockwise(node: Apply) -> Runner:
     return run
 
 
+def _coin_flips(node: Apply) -> Runner:
+    """SciPy's Bernoulli draws go through the binomial's sampler, which is ten times as slow."""
+
+    def run(rng: np.random.Generator, size: Value, p: Value) -> list[Value]:
+        if not np.all((p >= 0) & (p <= 1)):
+            raise ValueError("a probability is not between 0 and 1")
+        rng = rng if node.op.inplace else copy.deepcopy(rng)
+        uniform = rng.random(np.shape(p) if size is None else tuple(size))
+        # The same outcome for each uniform number as that sampler gives.
+        return [rng, np.where(p <= 0.5, uniform > 1 - p, uniform <= p).astype(node.op.dtype)]
+
+    return run
+
+
 def _product(a: Value, b: Value) -> list[Value]:
     return [widen(a) @ widen(b)]
 
@@ -295,6 +311,7 @@ _RUNNERS: dict[type, Callable[[Apply], Runner | None]] = {
     Join: lambda node: lambda *parts: [np.concatenate(parts, node.op.axis)],
     MakeVector: lambda node: lambda *parts: [np.array(parts, None if parts else node.op.dtype)],
     AllocEmpty: lambda node: lambda *shape: [widen(np.zeros(shape, node.op.dtype))],
+    BernoulliRV: _coin_flips,
     Blockwise: _blockwise,
     Scan: _inner_graph,
     DifferentialEquation: lambda node: forcing_of(node).solve,

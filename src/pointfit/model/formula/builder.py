@@ -17,7 +17,11 @@ import pymc as pm
 import pytensor.tensor as pt
 from bambi.backend import model_components, terms
 from bambi.backend.pymc import PyMCModel
-from bambi.backend.utils import get_distribution_from_prior, noncentered_default_for
+from bambi.backend.utils import (
+    get_distribution_from_likelihood,
+    get_distribution_from_prior,
+    noncentered_default_for,
+)
 from bambi.families.multivariate import Multinomial, MultivariateFamily
 from bambi.families.univariate import Categorical
 from bambi.utils import get_aliased_name
@@ -35,7 +39,8 @@ def build(spec: bambi.Model) -> tuple[pm.Model, Design]:
     # The frame of a design has lost the rows that `dropna` dropped.
     own = parent.design.common or parent.design.group or parent.design.response
     in_order = [column for column in spec.data if column in own.data]  # formulae's order varies
-    design = Design(own.data[in_order].reset_index(drop=True))
+    is_fitted = spec.data[in_order].notna().all(axis=1).to_numpy()
+    design = Design(own.data[in_order].reset_index(drop=True), is_fitted)
     # The frame's own labels, so that a column of it matches as `weights` or `cluster`.
     is_usable = (labels := own.data.index).is_unique and labels.nlevels == 1
     coords = {**response.coords, ROWS: labels if is_usable else np.arange(len(labels))}
@@ -233,7 +238,7 @@ def _zeros(frame: pd.DataFrame) -> Array:
 
 
 class _Response(terms.ResponseTerm):
-    """With the trials of a proportion in a container, so that new rows can bring their own."""
+    """With a proportion's trials and any censoring in containers, since new rows have others."""
 
     def __init__(
         self, term: bambi.terms.ResponseTerm, family: bambi.Family, design: Design
@@ -246,6 +251,25 @@ class _Response(terms.ResponseTerm):
             )
         super().__init__(term, family)
         self.design = design
+
+    def build_distribution(self, kwargs: dict[str, object], backend: PyMCModel) -> TensorVariable:
+        if not self.term.is_censored:
+            return super().build_distribution(kwargs, backend)
+        if hasattr(self.family, "transform_backend_kwargs"):
+            kwargs = self.family.transform_backend_kwargs(kwargs)
+        kwargs = self.robustify_dims(backend, kwargs)
+        dims, (y, side) = kwargs.pop("dims", None), np.asarray(kwargs.pop("observed")).T
+        lower, upper = self._limit("lower", y, side, -1), self._limit("upper", y, side, 1)
+        uncensored = get_distribution_from_likelihood(self.family.likelihood).dist(**kwargs)
+        return pm.Censored(self.name, uncensored, lower, upper, observed=y, dims=dims)
+
+    def _limit(self, name: str, y: Array, side: Array, sign: int) -> TensorVariable | None:
+        """That of each row which is censored on this side. A new row has none."""
+        if not (side == sign).any():
+            return None
+        source = Source(frozenset(), lambda frame: np.full(len(frame), sign * np.inf))
+        values = np.where(side == sign, y, sign * np.inf)
+        return _container(self.design, f"{name}_limit_data", source, values)
 
     def robustify_dims(self, backend: PyMCModel, kwargs: dict[str, object]) -> dict[str, object]:
         own = self.term.term

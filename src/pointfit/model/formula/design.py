@@ -41,6 +41,7 @@ class Design:
 
     Attributes
     ----------
+    is_fitted : for each row of the user's frame, whether `dropna` kept it.
     sources : by container. An index is -1 for a group that was not fitted.
     factors : for each common term's variable, what it is the interaction of.
     levels : of the columns that enter as categories.
@@ -50,6 +51,7 @@ class Design:
     """
 
     frame: pd.DataFrame
+    is_fitted: Array
     sources: dict[str, Source] = field(default_factory=dict)
     factors: dict[str, frozenset[str]] = field(default_factory=dict)
     levels: dict[str, list[object]] = field(default_factory=dict)

@@ -10,7 +10,7 @@ were simulated and so have no bearing on it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice, product
 
 import numpy as np
@@ -100,7 +100,7 @@ def _orders(array: Array, response: Array) -> Iterator[tuple[Callable[[Array], A
     if response.ndim > 1 and array.shape[: response.ndim] == response.shape:
         for order in ("C", "F"):  # a panel, as one series after another
             columns = array.reshape(response.size, -1, order=order).T
-            yield (lambda y, order=order: y.ravel(order)), columns[:_MOST_PAIRS]
+            yield partial(np.ravel, order=order), columns[:_MOST_PAIRS]
     count = min(len(array), len(response))
     if abs(len(array) - len(response)) > _OWN_LAGS or count <= tol.FEWEST_CHANGES:
         return
@@ -108,7 +108,11 @@ def _orders(array: Array, response: Array) -> Iterator[tuple[Callable[[Array], A
     for j in islice(range(response[0].size), _MOST_PAIRS // len(columns)):
         # A filter's input may have a step more or less, at either end.
         for rows in (slice(count), slice(-count, None))[: 1 + (len(array) != len(response))]:
-            yield (lambda y, j=j, rows=rows: y.reshape(len(y), -1)[rows, j]), columns[:, rows]
+            yield partial(_column, j, rows), columns[:, rows]
+
+
+def _column(j: int, rows: slice, y: Array) -> Array:
+    return y.reshape(len(y), -1)[rows, j]
 
 
 class _Past:

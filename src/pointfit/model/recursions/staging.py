@@ -14,7 +14,7 @@ from pointfit.model.evaluation.evaluator import Evaluator, through
 from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.lowering.rows import Inner
 from pointfit.model.recursions.base import Loop
-from pointfit.model.recursions.bodies import starts_with_a_step
+from pointfit.model.recursions.bodies import carries_data, starts_with_a_step
 from pointfit.model.recursions.loops import Loops
 from pointfit.model.recursions.reader import MOST_INPUTS, LoopReader
 from pointfit.model.recursions.scan import CoupledSeriesError, ScanLoop
@@ -42,6 +42,17 @@ class Staged:
             return None
         read = [own.at(steps) % loop.series for own in self.rows.records if own.ring is loop.ring]
         return read[0] if read and all(np.array_equal(own, read[0]) for own in read) else None
+
+    def steps(self) -> Array | None:
+        """The latest step of a recursion that each row reads."""
+        rows = np.arange(self.rows.count)
+        read = [
+            own.at(rows) // loop.series
+            for loop in self.loops
+            for own in self.rows.records
+            if own.ring is loop.ring and carries_data(loop.node)
+        ]
+        return np.max(read, axis=0) if read else None
 
 
 def lower_recursions(

@@ -6,7 +6,7 @@ the density of each step when it was drawn is the one that it has in the finishe
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -131,15 +131,16 @@ class Feedback:
         `controls` gives responses that were drawn with all that the likelihood reads held.
         """
         written, drawn_once = {source for source, _ in self.places.values()}, cache(controls)
+
+        def controls_of(name: str) -> list[Array]:
+            return [own[name] for own in drawn_once()]
+
         reads = {read.var: read.source for own in self._reads.values() for read in own}
         reads |= {var: var for var in arrays_in_scans(self._densities)}
         for name, response in self.binding.responses.items():
             for var, source in reads.items():
-                if source not in written and follows_earlier(
-                    self._values.value(var),
-                    response,
-                    lambda name=name: [own[name] for own in drawn_once()],
-                ):
+                array, own = self._values.value(var), partial(controls_of, name)
+                if source not in written and follows_earlier(array, response, own):
                     reason = f"it reads its own lags, or a function of them, in {describe(source)}"
                     raise _refusal(name, reason)
 
@@ -191,7 +192,12 @@ class Feedback:
         value = {name: own.value for name, own in self.binding.graph.observed.items()}
         containers = [container for container, _ in self.places.values()]
         inputs = {var: self.binding.inputs[var].copy() for var in [*value.values(), *containers]}
-        held = {**point, **self._drawn_once(point, containers, rng)}
+        # Whatever the responses do not change, such as new effects, is shared by all the steps.
+        draws = list(self._draws.values())
+        held = {
+            **point,
+            **unchanging(self.binding.evaluator(point, containers + draws, rng), draws),
+        }
         for name, part in steps:
             others = {draw: inputs[value[n]] for n, draw in self._draws.items() if n != name}
             values = self.binding.evaluator(held | inputs | others, rng=rng)
@@ -202,22 +208,6 @@ class Feedback:
                 container, positions = self.places[name]
                 np.put(inputs[container], positions[part], response[part])
         yield None, inputs
-
-    def _drawn_once(
-        self, point: Mapping[Variable, Array], containers: list[Variable], rng: np.random.Generator
-    ) -> dict[Variable, Array]:
-        """Whatever the responses do not change, such as new effects, which all steps share."""
-        draws = list(self._draws.values())
-        values = self.binding.evaluator(point, [*containers, *draws], rng)
-        seen, stack = set(draws), [own for draw in draws for own in value_inputs(draw)]
-        found = {}
-        while stack:
-            if (var := stack.pop()) not in seen and values.varies(var):
-                stack += value_inputs(var)
-            elif var not in seen and hasattr(var.type, "ndim"):
-                found[var] = values.value(var)
-            seen.add(var)
-        return found
 
     def _obeys_chain_rule(self, steps: list[Step], point: Mapping[Variable, Array]) -> bool:
         densities, rng = self.binding.graph.densities, np.random.default_rng(0)
@@ -238,6 +228,19 @@ class Feedback:
                 if not np.allclose(density, after, tol.SAME_STEP_DENSITY, 0):
                     return False
         return True
+
+
+def unchanging(values: Evaluator, draws: Sequence[Variable]) -> dict[Variable, Array]:
+    """The largest parts of these graphs that do not vary with the evaluator's parameters."""
+    seen, stack = set(draws), [own for draw in draws for own in value_inputs(draw)]
+    found = {}
+    while stack:
+        if (var := stack.pop()) not in seen and values.varies(var):
+            stack += value_inputs(var)
+        elif var not in seen and hasattr(var.type, "ndim"):
+            found[var] = value_with_compiled_scans(values, var)
+        seen.add(var)
+    return found
 
 
 def drawn(values: Evaluator, draw: Variable, name: str, like: Array) -> Array:

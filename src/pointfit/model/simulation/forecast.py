@@ -31,7 +31,7 @@ from pointfit.model.inputs.labels import Axes
 from pointfit.model.rewrites import remade
 from pointfit.model.simulation.checks import contradicts_mean, draws_to_check, parameter_checks
 from pointfit.model.simulation.new_rows import NewRows, with_row_wise_factors
-from pointfit.model.simulation.new_table import NewTable
+from pointfit.model.simulation.new_table import ChangedTable, NewTable
 from pointfit.numerics.types import Array
 
 
@@ -45,7 +45,7 @@ class Forecast:
         self.graph, self.binding = table.binding.graph, table.binding
         self.name, self.new_groups, self._table = name, new_groups, table
         self._own = self.graph.observed.get(name)
-        if self._own is not None and self._own.present:
+        if self._own is not None and self._own.present and not isinstance(table, ChangedTable):
             raise ModelError(
                 f"`{name}` had missing values. Predict a Deterministic of its mean instead."
             )
@@ -93,7 +93,7 @@ class Forecast:
         table.require_whole_rows(self.name, rows)
         table.require_values(parts)
         table.require_known_groups(list(rewritten.values()))
-        if not rows.is_exact:
+        if not (rows.is_exact or (self._own and self._own.present)):  # which has the fitted rows
             table.require_own_rows(self.name, rows, rewritten)
         new_axes = rows.new_axes(source)
         reads_data = bool(new_axes or table.given.intersection(ancestors(parts)))
