@@ -3,10 +3,15 @@
     python benchmarks/posterior.py [--all] [--keep FILE] [--reference FOLDER] [NAME ...]
 
 Each tool runs in a new process with empty caches, and our time includes the fit. The effective
-draws are the least bulk ESS among the free variables. `--all` adds the large cases, on which nutpie
-runs a share of its 1,000 + 1,000 iterations, and its sampling time and ESS are scaled up. `--keep`
-stores nutpie's figures and reuses them. `--reference` takes the cases from a folder that has
-`models.py` and `cases/NAME/data.csv`, and also compares the verdicts with those from NUTS.
+draws are the least bulk ESS among the free variables. `--all` adds the large cases and those that
+fall back to NUTS. `--keep` stores nutpie's figures and reuses them. `--reference` takes the cases
+from a folder that has `models.py` and `cases/NAME/data.csv`.
+
+nutpie has 4 chains of 1,000 + 1,000 iterations. Where that is slow it is cut short, in its favour:
+
+- On 100,000 rows it runs 100 + 100. The rest are charged at the gradients of an iteration after
+  tuning, so its costly first iterations count once. Its mean ESS is scaled up, not its least.
+- On a reference case it is stopped after 5 s of sampling, and credited with 4,000 effective draws.
 """
 
 import argparse
@@ -20,23 +25,28 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from posterior_cases import mixed, regression
+from posterior_cases import mixed, regression, shrinkage, skewed_rates
 from timing import header, row, verdict
 
-# By name: the model, the target ratio, and the share of its iterations that nutpie runs.
+# By name: the model, and the target ratio.
 CASES = {
-    "logistic 500 x 10": (partial(regression, "logistic", 500, 10), 30, 1),
-    "negbin 500 x 10": (partial(regression, "negbin", 500, 10), 30, 1),
-    "logistic 5,000 x 10": (partial(regression, "logistic", 5000, 10), 30, 1),
-    "negbin 5,000 x 10": (partial(regression, "negbin", 5000, 10), 30, 1),
-    "poisson, 300 effects": (partial(mixed, "poisson", 300), 3, 1),
-    "logistic, 300 effects": (partial(mixed, "logistic", 300), 3, 1),
-    "logistic 100,000 x 10": (partial(regression, "logistic", 100_000, 10), 30, 0.2),
-    "negbin 100,000 x 10": (partial(regression, "negbin", 100_000, 10), 30, 0.1),
-    "poisson, 5,000 effects": (partial(mixed, "poisson", 5000, each=5), 3, 0.25),
-    "logistic, 5,000 effects": (partial(mixed, "logistic", 5000, each=5), 3, 0.25),
+    "logistic 500 x 10": (partial(regression, "logistic", 500, 10), 30),
+    "negbin 500 x 10": (partial(regression, "negbin", 500, 10), 30),
+    "logistic 5,000 x 10": (partial(regression, "logistic", 5000, 10), 30),
+    "negbin 5,000 x 10": (partial(regression, "negbin", 5000, 10), 30),
+    "poisson, 300 effects": (partial(mixed, "poisson", 300), 3),
+    "logistic, 300 effects": (partial(mixed, "logistic", 300), 3),
+    "logistic 100,000 x 10": (partial(regression, "logistic", 100_000, 10), 30),
+    "negbin 100,000 x 10": (partial(regression, "negbin", 100_000, 10), 30),
+    "poisson, 5,000 effects": (partial(mixed, "poisson", 5000, each=5), 3),
+    "logistic, 5,000 effects": (partial(mixed, "logistic", 5000, each=5), 3),
+    "NUTS: 250 skewed rates": (partial(skewed_rates, 250), 1),
+    "NUTS: logistic 2,000 x 400": (partial(regression, "logistic", 2000, 400), 1),
+    "NUTS: shrinkage 200 x 100": (partial(shrinkage, 200, 100), 1),
 }
-PATIENCE = 10  # seconds of sampling on a reference case, after which nutpie is stopped
+USUAL = list(CASES)[:6]
+LONG, SHORT = [name for name in CASES if "100,000" in name], 100  # and nutpie's iterations there
+PATIENCE = 5  # seconds of sampling on a reference case, after which nutpie is stopped
 MOST_ELEMENTS = 300  # of a variable, whose ESS is computed
 
 
@@ -50,12 +60,12 @@ def declared(name, reference):
     return getattr(__import__("models"), name)(data), {"integrate": "auto"}
 
 
-def least_ess(model, tree):
+def effective_draws(model, tree):
     from arviz_stats.base import array_stats
 
     arrays = [tree.posterior[rv.name].values for rv in model.free_RVs]
     flat = [a.reshape(*a.shape[:2], -1)[..., :MOST_ELEMENTS] for a in arrays]
-    return float(array_stats.ess(np.moveaxis(np.concatenate(flat, -1), -1, 0)).min())
+    return array_stats.ess(np.moveaxis(np.concatenate(flat, -1), -1, 0))
 
 
 def clocks():
@@ -71,54 +81,31 @@ def by_pointfit(name, reference):
         tree = pf.sample_posterior(pf.fit(model, progressbar=False, **options), progressbar=False)
     except pf.ModelError as error:
         return {"refusal": str(error)}
-    return {"seconds": list(clocks() - began), "ess": least_ess(model, tree)}
+    return {"seconds": list(clocks() - began), "ess": effective_draws(model, tree).min()}
 
 
 def by_nutpie(name, reference):
     import nutpie
 
-    (model, options), share = declared(name, reference), 1 if reference else CASES[name][2]
-    began, count = clocks(), int(1000 * share)
+    model, count = declared(name, reference)[0], SHORT if name in LONG else 1000
+    began = clocks()
     compiled = nutpie.compile_pymc_model(model)
     ready = clocks()
-    sample = partial(nutpie.sample, compiled, chains=4, tune=count, seed=0, progress_bar=False)
-    running = sample(draws=count, blocking=False)
+    options = {"chains": 4, "seed": 0, "progress_bar": False, "blocking": False}
+    running = nutpie.sample(compiled, tune=count, draws=count, **options)
     try:
         tree = running.wait(timeout=PATIENCE if reference else None)
-    except TimeoutError:  # it is then credited with as many effective draws as draws
+    except TimeoutError:
+        seconds = clocks() - began
         running.cancel()
-        tree = None
-    sampling = clocks() - ready
-    ess = 4000 if tree is None else least_ess(model, tree) / share
-    found = {"seconds": list(ready - began + sampling / share), "ess": ess, "stopped": tree is None}
-    if reference:
-        is_quick = tree is not None and sampling[1] < 2 and ess > 400
-        found["verdicts"] = verdicts(model, options, sample(draws=4000) if is_quick else None)
-    return found
-
-
-def verdicts(model, options, trace):
-    """From a long run of nutpie; where that would be slow, from NUTS whitened by the fit."""
-    import pointfit as pf
-
-    fit = pf.fit(model, progressbar=False, **options)
-    nuts = {} if trace else {"method": "nuts", "draws": 1500, "tune": 200}
-    try:
-        return dict(pf.compare_posterior(fit, trace, progressbar=False, **nuts).table["verdict"])
-    except pf.ModelError:
-        return {}
-
-
-def agreement(name, reference, theirs):
-    """How many verdicts are equal, how many are unclear on one side, and how many are opposite."""
-    import pointfit as pf
-
-    model, options = declared(name, reference)
-    fit = pf.fit(model, progressbar=False, **options)
-    ours = pf.compare_posterior(fit, progressbar=False).table["verdict"]
-    pairs = [{ours[label], word} for label, word in theirs.items()]
-    same, opposite = sum(len(own) == 1 for own in pairs), pairs.count({"holds", "fails"})
-    return f"{same} / {len(pairs) - same - opposite} / {opposite}"
+        return {"seconds": list(seconds), "ess": 4000, "stopped": True}
+    sampling, ess = clocks() - ready, effective_draws(model, tree)
+    tuning, drawing = (
+        int(tree[g]["n_steps"].sum()) for g in ("warmup_sample_stats", "sample_stats")
+    )
+    sampling *= 1 + (2000 - 2 * count) / count * drawing / (tuning + drawing)
+    ess = ess.mean() * 1000 / count if name in LONG else ess.min()
+    return {"seconds": list(ready - began + sampling), "ess": ess, "stopped": False}
 
 
 def in_new_process(tool, name, reference):
@@ -144,11 +131,10 @@ def main():
         run = by_nutpie if given.tool == "nutpie" else by_pointfit
         print(json.dumps(run(given.names[0], reference)))
         return
-    usual = [name for name, case in CASES.items() if given.all or case[2] == 1]
+    usual = list(CASES) if given.all else USUAL
     names = given.names or (sorted(os.listdir(Path(reference, "cases"))) if reference else usual)
     kept = json.loads(given.keep.read_text()) if given.keep and given.keep.exists() else {}
-    columns = ["Case", "pointfit s", "ESS", "nutpie s", "ESS", "By the clock", "By CPU time"]
-    header(*columns, *["Verdicts: same / unclear / opposite"] * bool(reference))
+    header("Case", "pointfit s", "ESS", "nutpie s", "ESS", "By the clock", "By CPU time")
     for name in names:
         ours = in_new_process("pointfit", name, reference)
         if "refusal" in ours:
@@ -161,7 +147,7 @@ def main():
         cells = [ours["seconds"][0], round(ours["ess"]), theirs["seconds"][0]]
         cells.append("stopped" if theirs["stopped"] else round(theirs["ess"]))
         cells += [verdict(ratio, 1 if reference else CASES[name][1]) for ratio in ratios]
-        row(name, *cells, *([agreement(name, reference, theirs["verdicts"])] if reference else []))
+        row(name, *cells)
 
 
 if __name__ == "__main__":

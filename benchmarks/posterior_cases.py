@@ -36,3 +36,20 @@ def mixed(family, groups, centred=False, each=10):
         else:
             pm.Poisson("y", pm.math.exp(mean), observed=rng.poisson(np.exp(eta)))
     return model, {"integrate": ["u"]}
+
+
+def skewed_rates(count):
+    """No normal or t distribution is near the product of so many skewed posteriors."""
+    with pm.Model() as model:
+        pm.Poisson("y", pm.Gamma("rate", 1.2, 1, shape=count), observed=np.arange(count) % 2)
+    return model, {}
+
+
+def shrinkage(rows, columns):
+    """A normal-gamma prior on each coefficient, whose trajectories are long."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((rows, columns))
+    with pm.Model() as model:
+        beta = pm.Normal("z", shape=columns) * pm.Gamma("scale", 2, 10, shape=columns)
+        pm.Bernoulli("y", logit_p=X @ beta, observed=rng.binomial(1, special.expit(X[:, 0])))
+    return model, {"integrate": [], "jacobian": True}

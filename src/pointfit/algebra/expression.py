@@ -116,3 +116,7 @@ def ordered(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: Tru
             if enter(expr):
                 stack.extend((arg, False) for arg in reversed(expr.args))
     return result
+
+
+def columns_read(root: Expr) -> list[int]:
+    return sorted({e.detail[0] for e in ordered([root]) if e.op in ("column", "flag")})

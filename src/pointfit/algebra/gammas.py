@@ -28,7 +28,7 @@ def summands(root: Expr) -> Sum:
     return {expr: factor for expr, factor in factors.items() if factor}
 
 
-def _join(terms: Sum) -> Expr:
+def joined(terms: Sum) -> Expr:
     """Data come first, so that counts cancel each other before a tiny shape is added to them."""
     in_order = sorted(terms.items(), key=lambda term: term[0].unknowns != 0)
     return total(mul(constant(factor), expr) for expr, factor in in_order)
@@ -48,7 +48,7 @@ def _paired(terms: Sum) -> Sum | None:
             includes = all(shifted.get(e) == base.get(e) for e in moving)
             if terms[small] == -terms[large] and includes:
                 shift = {e: shifted.get(e, 0.0) - base.get(e, 0.0) for e in base | shifted}
-                gap = call("gap", _join(base), _join(shift), detail=-1)
+                gap = call("gap", joined(base), joined(shift), detail=-1)
                 rest = {e: factor for e, factor in terms.items() if e not in (small, large)}
                 return rest | {gap: rest.get(gap, 0.0) + terms[large]}
     return None
@@ -60,7 +60,7 @@ def pair_gammas(root: Expr) -> Expr:
         return root
     # (y + a) - y is a, and exactly so only if it is cancelled here.
     tidy = {
-        e: call("polygamma", _join(summands(e.args[0])), detail=-1) for e in nodes if _is_gamma(e)
+        e: call("polygamma", joined(summands(e.args[0])), detail=-1) for e in nodes if _is_gamma(e)
     }
     root = substitute(root, tidy)
     while True:
@@ -68,4 +68,4 @@ def pair_gammas(root: Expr) -> Expr:
         pairing = next(((e, terms) for e in sums if (terms := _paired(summands(e)))), None)
         if pairing is None:
             return root
-        root = substitute(root, {pairing[0]: _join(pairing[1])})
+        root = substitute(root, {pairing[0]: joined(pairing[1])})

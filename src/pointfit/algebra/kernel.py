@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from pointfit.algebra.build import substitute
 from pointfit.algebra.calculus import Differentiator
-from pointfit.algebra.expression import ZERO, Expr, ordered
+from pointfit.algebra.expression import ZERO, Expr, ordered, truth
 from pointfit.algebra.functions import function_of
-from pointfit.algebra.merging import merge_branches
+from pointfit.algebra.merging import merge_branches, share_softplus_tails
 from pointfit.numerics.special import strong_product, strong_quotient
 
 type Key = tuple[int, ...]  # the unknowns to differentiate by, in ascending order
@@ -23,6 +24,7 @@ _STRONG = {"mul": strong_product, "div": strong_quotient}
 @lru_cache(maxsize=1024)
 def compile_program(outputs: tuple[Expr, ...], strong_zeros: bool = False) -> Program:
     """A function of (unknowns, columns) that returns the outputs."""
+    outputs = share_softplus_tails(outputs)
     nodes = ordered(outputs)
     last_use = {arg: position for position, expr in enumerate(nodes) for arg in expr.args}
     last_use |= dict.fromkeys(outputs, len(nodes))
@@ -67,6 +69,7 @@ class Kernel:
         self._differentiate = Differentiator()
         self._formulas: dict[tuple[Key, ...], tuple[Expr, ...]] = {}
         self._keys: dict[int, tuple[Key, ...]] = {0: ((),)}
+        self._settled: dict[tuple[tuple[Expr, bool], ...], Kernel] = {}
 
     def derivative(self, key: Key) -> Expr:
         return self._differentiate(self.root, key)
@@ -83,6 +86,22 @@ class Kernel:
         if keys not in self._formulas:
             self._formulas[keys] = tuple(map(self.derivative, keys))
         return compile_program(self._formulas[keys], strong_zeros)
+
+    def switches(self, is_shared: Callable[[Expr], bool]) -> tuple[Expr, ...]:
+        """The conditions that choose between formulas of a row, but read only shared values."""
+        choices = (e for e in ordered([self.root]) if e.op == "where" and not is_shared(e))
+        return tuple(dict.fromkeys(e.args[0] for e in choices if is_shared(e.args[0])))
+
+    def settled(
+        self, switches: tuple[Expr, ...], unknowns: Sequence[Any], columns: Sequence[Any]
+    ) -> "Kernel":
+        """The kernel without the branches that no row takes at these values."""
+        tests = zip(switches, compile_program(switches)(unknowns, columns), strict=True)
+        outcomes = tuple((e, bool(own.any())) for e, own in tests if own.any() == own.all())
+        if outcomes not in self._settled:
+            root = substitute(self.root, {e: truth(outcome) for e, outcome in outcomes})
+            self._settled[outcomes] = kernel_for(root, self.width)
+        return self._settled[outcomes]
 
     @cached_property
     def is_quadratic(self) -> bool:

@@ -1,7 +1,7 @@
 """Computes what two branches have in common once: `c ? f(a) : f(b)` becomes `f(c ? a : b)`."""
 
-from pointfit.algebra.build import call, mul, neg, where
-from pointfit.algebra.expression import LOGICAL, ONE, Expr, ordered
+from pointfit.algebra.build import add, call, exp, mul, neg, substitute, where
+from pointfit.algebra.expression import LOGICAL, ONE, ZERO, Expr, node, ordered
 
 
 def _merged(test: Expr, a: Expr, b: Expr) -> Expr:
@@ -28,3 +28,18 @@ def merge_branches(root: Expr) -> Expr:
         else:
             done[expr] = expr if args == expr.args else call(expr.op, *args, detail=expr.detail)
     return done[root]
+
+
+def share_softplus_tails(outputs: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """softplus(z) and softplus(-z), as in the logs of p and 1 - p, share log1p(exp(-|z|)).
+
+    The result is only to be evaluated, since its parts have kinks that cancel.
+    """
+    by_argument = {e.args[0]: e for e in ordered(outputs) if e.op == "softplus"}
+    split: dict[Expr, Expr] = {}
+    for z, whole in by_argument.items():
+        if z.op == "neg" and (other := by_argument.get(z.args[0])):
+            # `call` would fold this back into a softplus.
+            tail = node("log1p", (exp(neg(call("abs", z.args[0]))),))
+            split |= {e: add(call("max", e.args[0], ZERO), tail) for e in (whole, other)}
+    return tuple(substitute(own, split) for own in outputs) if split else outputs

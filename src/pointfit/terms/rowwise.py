@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from pointfit.algebra.expression import Expr
+from pointfit.algebra.expression import Expr, columns_read
 from pointfit.algebra.kernel import Key, kernel_for
 from pointfit.algebra.shape import is_concave, where_possible
 from pointfit.numerics.types import (
@@ -32,6 +32,7 @@ from pointfit.terms.design import Design, SparseGram, weighted_product
 from pointfit.terms.threads import cross_product, in_parallel
 
 _BLOCK_ENTRIES = 2**20
+_WORTH_A_TEST = 50  # rows, whose dead branch costs more than to test for it
 _ALL = slice(None)
 
 
@@ -57,6 +58,7 @@ class RowTerm(Term):
         self.width = len(scalars) + len({design.predictor for design in designs})
         self.kernel = kernel_for(formula, self.width)
         self._positions = np.array(list(scalars.values()), int)
+        self.scalar_bits = sum(1 << number for number in scalars)  # as in `Expr.unknowns`
         self.batches = size <= ALWAYS_DENSE and not any(design.is_sparse for design in designs)
         breadth = sum(len(design.index) for design in designs if not design.is_sparse)
         self._breadth = breadth
@@ -87,6 +89,18 @@ class RowTerm(Term):
     def _is_level(self) -> bool:
         """As for a term that only marks the edge of a support."""
         return not where_possible(self.formula).unknowns
+
+    def is_shared(self, expr: Expr) -> bool:
+        """Whether it is the same in every row, since it reads only scalars."""
+        if expr.unknowns & ~self.scalar_bits:
+            return False
+        return not any(self.columns[number].ndim for number in columns_read(expr))
+
+    @cached_property
+    def switches(self) -> tuple[Expr, ...]:
+        """Tests of scalars, whose branches are computed only if they are taken."""
+        is_worthwhile = self.scalars and self.count >= _WORTH_A_TEST
+        return self.kernel.switches(self.is_shared) if is_worthwhile else ()
 
     def with_formula(self, formula: Expr) -> "RowTerm":
         return RowTerm(formula, self.columns, self.scalars, self.designs, self.count, self.size)
@@ -132,11 +146,11 @@ class RowTerm(Term):
         batch = batch or (() if weights is None else weights.shape[:-1])
         if table is None:
             table = np.empty((len(keys), *batch, len(range(self.count)[rows])))
-        columns = self._columns(rows)
+        columns, kernel = self._columns(rows), self.kernel
+        if self.switches:
+            kernel = kernel.settled(self.switches, predictors, columns)
         for strong_zeros in (False, True):
-            for place, output in enumerate(
-                self.kernel.program(keys, strong_zeros)(predictors, columns)
-            ):
+            for place, output in enumerate(kernel.program(keys, strong_zeros)(predictors, columns)):
                 table[place] = output
             if weights is not None:
                 table *= weights
