@@ -53,7 +53,7 @@ def approximate_posterior(solution: Solution, points: Array, names: Sequence[str
     """A value at a limit stays at it, and one that the data do not determine is NaN."""
     values, readings = natural_draws(solution.problem, points[None], names), Readings(solution)
     for name, draws in values.items():
-        if not solution.maximum.is_regular or name in solution.problem.request.fixed:
+        if not solution.is_regular or name in solution.problem.request.fixed:
             reading = readings[name]
             still = np.isnan(reading.se) | (reading.se == 0)
             constant = np.where(reading.unidentified, np.nan, reading.estimate)
