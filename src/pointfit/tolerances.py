@@ -43,6 +43,9 @@ TOUCHING = 1e-4  # SE from a kink or an inequality, for the maximum to rest on i
 NEAR_A_KINK = 4.0  # SE; a kink farther than this from every row changes no interval
 SETTLING_LOSS = 1e-7  # nats that may be lost in moving exactly onto the active constraints
 CUSP_STEP = 1e-6  # SE to each side, where the slopes beside a hidden kink are taken
+NO_INFORMATION = 1e-11  # eigenvalue of a kinked likelihood's information, on a unit diagonal
+WIDEST_PLATEAU = 3.0  # SE over which a kinked likelihood that is identified must fall
+OFF_THE_PLATEAU = 1e-6  # nats, beyond rounding, by which it must fall
 CUSP_LEAP = 200  # times the change of slope that a smooth peak would show over that step
 
 # --- Limits and ridges ----------------------------------------------------------------------------
@@ -64,6 +67,13 @@ AS_GOOD_AS_INFINITE = 1e6  # times a coordinate's ordinary size
 TO_THE_LIMIT = 40.0  # steps along a recession direction, at which a quantity's limit is read
 NOTICEABLE = 1e-3  # SE by which a quantity must move to count as at a limit, or unidentified
 SAME_ERROR = 0.01  # relative change of an error along a ridge, for it to mean something
+NO_PART = 1e-6  # share of a score or a step, below which it has no part in a recession direction
+SOME_WAY = 5.0  # e-folds, which no ordinary maximum would leave level
+PLAIN_DROP = 10.0  # nats of a profile's fall, which need not be smooth to be believed
+STEADY_ASIDE = 0.05  # relative difference of the Hessians beside a point, for their mean to serve
+AT_THE_PEAK = 1e-3  # SE from the top of a profile's parabola, for the maximum to be regular
+CONVERGING = 0.5  # ratio of two successive changes, below which they add up to a finite limit
+VANISHED = 0.05  # share of its first change that is left of a quantity whose limit is zero
 
 # --- Densities with no upper bound ----------------------------------------------------------------
 
@@ -71,6 +81,7 @@ RAN_AWAY = 100.0  # e-folds from the initial point
 RAN_INTO_ROUNDING = 0.1  # nats of rounding error, which ends a runaway early
 RUNNING = 12.0  # e-folds that a coordinate must have gone to be part of it
 STEADY_RISE = 0.2  # relative difference between the gains of two equal stretches
+UNBOUNDED_RISE = 1.0  # nats that a growing row gains over 7 e-folds; a normal density gains 7
 
 # --- Telling maxima apart -------------------------------------------------------------------------
 
@@ -112,6 +123,8 @@ SINGULAR_INFORMATION = 1e-13  # eigenvalue on a unit diagonal that is only round
 REDUNDANT = 1e-12  # the same, for restrictions or quantities that repeat one another
 SAME_COLUMN = 1e-9  # relative change in a column of a design that is only rounding
 ALIASED = 1e-10  # share of a column's sum of squares that the others leave, if it repeats them
+SAME_DEGREES = 1e-4  # relative difference between degrees of freedom that a balanced design leaves
+DEPENDENT_CONTRAST = 1e-9  # share of the largest eigenvalue, below which it is a sum of others
 CONTRADICTION = 1e-4  # SE by which repeated restrictions may disagree
 ROW_ON_A_KINK = 1e-6  # SE of a fitted value; a row this close is one that the maximum runs through
 NO_SCORE_VARIANCE = 1e-11  # share of the scores' largest variance that is only rounding
@@ -141,6 +154,10 @@ DIRECT_END_STEP = 0.01  # squared SE of a last step, after which the level is wo
 END_OF_A_LOG_SCALE = 36.0  # e-folds, where it meets the end of its support to within rounding
 RESOLVED_NEAR_A_BOUND = 20.0  # e-folds from a bound other than 0 that leave a value seven digits
 UNBOUNDED_PROFILE = 1e7  # units of the ray, usually SE, beyond which an end counts as infinite
+NO_ERROR = 1e-13  # an error this small, relative to the estimate, is rounding
+UNCHANGED = 1e-10  # relative change of a quantity that is constant when the parameters move
+CLOSED_BRACKET = 1e-9  # relative width of a bracket that has closed on a jump or an edge
+SAME_END = 1e-5  # relative difference between the values at its two sides, for it to be an end
 
 # --- Inference: resampling and sampling -----------------------------------------------------------
 
@@ -161,7 +178,40 @@ MISSED_MASS = 0.003  # probability of such points; the Monte Carlo error of a 2.
 DEEP_VALLEY = 15.0  # nats by which a marginal's mass must fall, for it to count as having run out
 EXACT_APPROXIMATION = 1e-3  # nats that log importance ratios span when they have no tail to fit
 INFLUENCE_ERROR = 5e-3  # share of a column's largest value, by which a unit not refitted may miss
+TRUSTED_CURVATURE = 0.3  # share that must remain without a unit, for one step to stand for a refit
 JACKKNIFE_ERROR = 5e-3  # relative, in a standard error, from units that are not refitted exactly
+
+# --- What is read from a model --------------------------------------------------------------------
+
+ZERO_IN_A_LAPLACIAN = 1e-9  # eigenvalue of a graph's Laplacian that is only rounding
+SYMMETRIC = 1e-12  # relative miss of a matrix's symmetry that is only rounding
+STEADY_INPUT = 1e-12  # share of an ODE input's size below which a change may be rounding
+CENTRED = 1e-9  # a column's mean, as a share of its spread, that is only rounding
+SAME_MASS = 1e-7  # nats for each effect; above the rounding of a log-determinant
+NULL_PRECISION = 1e-13  # eigenvalue, as a share of the largest entry, that leaves effects free
+NEGLIGIBLE_SLOPE = 1e-6  # a slope or singular value, as a share of the largest, that is none
+UNMOVED_MEAN = 1e-9  # relative change of a mean that is only the rounding of terms that cancel
+STILL_QUADRATIC = 1e-9  # third difference of a log density, as a share of it, that is only rounding
+PINNED = 1e-6  # share of the response's spread by which an aliased column may move the mean
+SAME_ROW = 1e-7  # relative change of a row's density that another order of operations may cause
+
+# --- The second opinion, and whether two fits are one ---------------------------------------------
+
+SECOND_OPINION = 1e-6  # absolute and relative miss of PyMC's log density that a row is allowed
+SAME_CHECKSUM = 1e-11  # relative rounding in a weighted sum of hashes
+SAME_DESIGN = 1e-6  # in a log-determinant, which enters the REML log-likelihood by half
+SAME_AS_SAVED = 1e-10, 1e-7  # relative, and in nats: what another machine's rounding may change
+NEAR_THE_SAVED = 0.01  # SE by which certifying a saved point may move it
+SAME_EXACT_VALUE = 1e-9, 1e-12  # relative and absolute, for a saved estimate whose error is zero
+
+# --- Predictions and residuals --------------------------------------------------------------------
+
+SAME_PREDICTION = 1e-6  # of a column's range: as closely as an ODE solver repeats itself
+CONTRADICTED_MEAN = 8.0  # SE of a mean of draws, which chance does not reach even with skewness
+WHOLE_MASS = 1e-6  # by which a rule's probabilities may miss 1, for its moments to be used
+SAME_ON_A_RIDGE = 1e-3  # nats between a new row's densities, for its prediction to be identified
+HEAVIEST_TAIL = 0.8  # tail index; from 1 on there is no mean, and near it averages do not settle
+LINEAR_GRADIENT = 1e-6  # relative departure from a straight line, within which a vector is Gaussian
 
 # --- Series ---------------------------------------------------------------------------------------
 
@@ -189,3 +239,4 @@ RULES_AGREE = 0.02  # SE and nats within which a quadrature rule is as good as a
 HESSIAN_OF_A_COARSER_RULE = 0.02  # relative error up to which a large model keeps it; 1% in an SE
 WEAK_SCALE = 4.0  # root of the deviance 2 SE above a log scale, from which it is not drawn normal
 NEGLIGIBLE_STATE = 1e-14  # posterior probability of a value that a sum may leave out
+MISSING_MASS = 1e-9  # of a discrete unknown's prior that its listed values may lack, by rounding

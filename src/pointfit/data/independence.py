@@ -8,6 +8,7 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
+import pointfit.tolerances as tol
 from pointfit.data.recipe import Recipe, Rows
 from pointfit.data.survey import Survey
 from pointfit.errors import ModelError
@@ -19,7 +20,6 @@ _PROBED = 60  # evenly spaced rows of the sample, besides those with extreme val
 _ALONE = 20  # one probed row in this many is also evaluated with no other beside it
 _OFFSETS = (0.3, -0.3, 1e-3, 1e-6)  # from the start; the small ones stay inside a narrow support
 _WOBBLE = 1e-13  # relative move of a point, which changes its rows only through rounding
-_SAME_DENSITY = 1e-7  # relative difference that another order of operations may cause
 _OVERFLOWING = 1e100  # nats; a row this far out has no digits to compare
 _IN_MEMORY = "or fit data that are in memory."
 
@@ -98,7 +98,7 @@ class Probe:
         for name, expected in whole.items():
             usable = np.abs(expected) + np.abs(moved[name]) < _OVERFLOWING
             noise = np.abs(moved[name] - expected).max(1, keepdims=True, initial=0, where=usable)
-            allowed = _SAME_DENSITY * (1 + np.abs(expected)) + noise
+            allowed = tol.SAME_ROW * (1 + np.abs(expected)) + noise
             for piece, picks in zip(pieces, self._picks[1:], strict=True):
                 agree = np.abs(piece[name] - expected[:, picks]) <= allowed[:, picks]
                 if not agree[usable[:, picks]].all():

@@ -13,8 +13,6 @@ from pointfit.numerics.types import Array, dense
 from pointfit.objective.problem import Problem
 from pointfit.terms.base import LARGEST_DENSE
 
-_PINNED = 1e-6  # share of the response's size by which a column that is left out may move the mean
-
 
 def _cross_products(problem: Problem) -> tuple[Array, Array] | None:
     """X'X for the design X with each column scaled to a mean square of one, and those scales."""
@@ -52,7 +50,7 @@ def redundant_coefficients(problem: Problem) -> tuple[tuple[str, int, float], ..
     """Each one's variable and flat position, and a width within which it is as good as zero."""
     if (found := _cross_products(problem)) is None:
         return ()
-    spans, widths = problem.parameters.spans, _PINNED * _response_size(problem) / found[1]
+    spans, widths = problem.parameters.spans, tol.PINNED * _response_size(problem) / found[1]
     places = [(name, i) for name in problem.reml_names for i in range(len(spans[name]))]
     return tuple((*places[j], float(widths[j])) for j in np.flatnonzero(_is_redundant(found[0])))
 

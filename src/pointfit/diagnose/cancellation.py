@@ -14,7 +14,6 @@ from pointfit.numerics.types import EXACT, Array
 from pointfit.optimize.maximum import Maximum
 
 _ASIDE = 3e-3  # standard errors; near enough for the mean of two Hessians to be the middle one
-_STEADY_ASIDE = 0.05  # relative difference between those two
 
 
 def past_cancellation(maximum: Maximum) -> Maximum:
@@ -42,7 +41,7 @@ def past_cancellation(maximum: Maximum) -> Maximum:
     step = _ASIDE * here.root @ rng.uniform(0.5, 1, len(z))
     ahead, behind = whitened(z + step), whitened(z - step)
     values, vectors = np.linalg.eigh(np.nan_to_num(ahead + behind) / 2)
-    is_steady = np.abs(ahead - behind).max() < _STEADY_ASIDE * values.min()
+    is_steady = np.abs(ahead - behind).max() < tol.STEADY_ASIDE * values.min()
     if not (is_steady and here.well_conditioned):
         return maximum
     curvature = DenseQuadraticModel.from_root(restricted, z, here.root @ vectors / np.sqrt(values))

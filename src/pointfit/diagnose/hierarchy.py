@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
+import pointfit.tolerances as tol
 from pointfit.errors import FitError, listing
 from pointfit.model.building import building
 from pointfit.model.evaluation.evaluator import Evaluator
@@ -27,7 +28,6 @@ type Function = Callable[[Array], float]
 
 _FEWEST_SCALARS = 3  # that count as effects when they share a factor; two are just a product
 _STEP = 1e-4  # as a share of a coordinate's size, over which a first-order change is measured
-_NEGLIGIBLE = 1e-6  # a slope or singular value, as a share of the largest one
 
 
 def reject_unintegrated_effects(
@@ -241,12 +241,16 @@ class _Hierarchy:
 
         spans = {name: np.intersect1d(self.parameters.spans[name], self.free) for name in names}
         changes = {name: change(own, rng.uniform(0.5, 1, len(own))) for name, own in spans.items()}
-        if not (names := [name for name in names if not changes[name] < 100 * _NEGLIGIBLE]):
+        if not (
+            names := [name for name in names if not changes[name] < 100 * tol.NEGLIGIBLE_SLOPE]
+        ):
             return []
         own = np.concatenate([spans[name] for name in names])
         unseen = self._unseen(own, x)
         direction = unseen @ rng.uniform(0.5, 1, unseen.shape[1])
-        level = 100 * _NEGLIGIBLE * np.nan_to_num(max(changes[name] for name in names), nan=1)
+        level = (
+            100 * tol.NEGLIGIBLE_SLOPE * np.nan_to_num(max(changes[name] for name in names), nan=1)
+        )
         return names if direction.any() and not change(own, direction) < level else []
 
     def _unseen(self, coordinates: Array, x: Array) -> Array:
@@ -260,4 +264,4 @@ class _Hierarchy:
         for scores in likelihood.units.scores(x, basis):
             rows = np.nan_to_num(scores / np.abs(scores).max(1, keepdims=True), posinf=0, neginf=0)
             triangle = np.linalg.qr(np.vstack([triangle, rows]), "r")
-        return linalg.null_space(triangle, _NEGLIGIBLE)
+        return linalg.null_space(triangle, tol.NEGLIGIBLE_SLOPE)

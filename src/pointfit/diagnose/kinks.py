@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+import pointfit.tolerances as tol
 from pointfit.diagnose.information import expected_information, prior_curvature
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError
@@ -11,9 +12,6 @@ from pointfit.numerics.types import Array, dense
 from pointfit.objective.restricted import Constraint, RestrictedObjective
 
 _DRAWS = 200  # data sets, if the expected information has to be simulated
-_NO_INFORMATION = 1e-11  # eigenvalue of the information, scaled to a unit diagonal
-_PLATEAU = 3.0  # standard errors over which a likelihood that is identified must fall
-_FALL = 1e-6  # in log density
 _MOST_CHECKED = 20  # directions, from the weakest
 
 
@@ -31,14 +29,19 @@ def _information(solution: Solution, basis: Array) -> Array:
 def _level_side(restricted: RestrictedObjective, z: Array, level: float, step: Array) -> float:
     """1 or -1 for a side on which the objective does not fall, or else 0."""
     return next(
-        (side for side in (1, -1) if restricted(z + side * step, 0).value > level - _FALL), 0
+        (
+            side
+            for side in (1, -1)
+            if restricted(z + side * step, 0).value > level - tol.OFF_THE_PLATEAU
+        ),
+        0,
     )
 
 
 def _falls_farther(restricted: RestrictedObjective, z: Array, level: float, step: Array) -> bool:
     """A step that seemed level may just have been far too short."""
     stretch = 1 / max(np.max(np.abs(step) / np.maximum(np.abs(z), 1e-300)), 1e-300)
-    return not restricted(z + step * max(stretch, 10), 0).value > level - _FALL
+    return not restricted(z + step * max(stretch, 10), 0).value > level - tol.OFF_THE_PLATEAU
 
 
 def past_kinks(solution: Solution) -> Solution:
@@ -66,12 +69,12 @@ def past_kinks(solution: Solution) -> Solution:
     diagonal = information.diagonal()
     scale = np.sqrt(np.where(diagonal > 1e-300, diagonal, 1 / np.maximum(z**2, 1)))
     values, vectors = np.linalg.eigh(information / scale / scale[:, None])
-    known = values > _NO_INFORMATION
+    known = values > tol.NO_INFORMATION
     steps = vectors / scale[:, None] / np.sqrt(np.where(known, values, 1))
     sides = np.where(known, 0.0, 1.0)
     for k in range(min(len(z), _MOST_CHECKED)):
         # Between two data values a median is not unique, yet it is identified.
-        step = steps[:, k] * (_PLATEAU if known[k] else 0.1)
+        step = steps[:, k] * (tol.WIDEST_PLATEAU if known[k] else 0.1)
         sides[k] = _level_side(smooth, z, maximum.value, step)
         is_overstated = (
             known[k] and sides[k] and _falls_farther(smooth, z, maximum.value, sides[k] * step)

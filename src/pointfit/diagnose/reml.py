@@ -18,6 +18,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+import pointfit.tolerances as tol
 from pointfit.diagnose.roles import variance_parameters
 from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.types import Array, Matrix, scale_rows, summing_matrix
@@ -25,7 +26,6 @@ from pointfit.objective.problem import Problem
 from pointfit.terms.base import Term
 
 _STEP = 1e-3  # SE of a variance parameter, to each side, over which a variance is differenced
-_QUADRATIC = 1e-9  # third difference of a log density, as a share of it, that is only rounding
 _MOST_DEGREES = 1e8  # beyond which the slope of a variance is only rounding
 
 
@@ -85,7 +85,7 @@ class RemlCovariance(FactoredCovariance):
             [self.problem.unintegrated.value(self.x + k * step) for k in (-1, 0, 1, 2)]
         )
         with np.errstate(all="ignore"):
-            return bool(abs(np.diff(values, 3)[0]) < _QUADRATIC * (1 + abs(values[1])))
+            return bool(abs(np.diff(values, 3)[0]) < tol.STILL_QUADRATIC * (1 + abs(values[1])))
 
     def _image(self, jacobian: Matrix) -> Array:
         held, free = self._roots

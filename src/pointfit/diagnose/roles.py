@@ -7,6 +7,7 @@ import numpy as np
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
+import pointfit.tolerances as tol
 from pointfit.diagnose.hierarchy import unintegrated_effects
 from pointfit.model.axes.linear_predictors import linear_parts
 from pointfit.model.inputs.binding import Binding
@@ -17,7 +18,6 @@ from pointfit.objective.problem import Problem
 from pointfit.optimize.first_point import prepare
 
 _MOST_SWEEPS, _SETTLED = 3000, 1e-13  # of a series towards its mean, and the last relative change
-_UNMOVED = 1e-9  # relative change of a mean that is only the rounding of terms that cancel
 
 
 def hierarchical_effects(problem: Problem, initvals: dict[str, object]) -> list[str]:
@@ -87,7 +87,7 @@ def _moving(
         return np.concatenate([np.ravel(at.value(graph)) for graph in graphs])
 
     base = values(np.empty(0, int))
-    rounding = _UNMOVED * np.abs(base[np.isfinite(base)]).max(initial=0)
+    rounding = tol.UNMOVED_MEAN * np.abs(base[np.isfinite(base)]).max(initial=0)
     return [
         name
         for name in problem.graph.unknowns_behind(graphs)

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from pytensor.graph.basic import Variable
 
+import pointfit.tolerances as tol
 from pointfit.diagnose.recursions import Comparison, compare_steps
 from pointfit.errors import FitError
 from pointfit.model.evaluation.evaluator import Evaluator
@@ -22,7 +23,6 @@ from pointfit.terms.recursion import RecursionTerm
 
 _MOST_ELEMENTS = 2000  # of a term that are checked; more are sampled
 _LARGEST_MATRIX, _MATRIX_ROWS = 300, 20  # rows of a matrix that is checked whole, and of a sample
-_AGREEMENT = 1e-6  # in a row's log density, absolute and relative
 
 
 def require_agreement(problem: Problem, x: Array) -> None:
@@ -82,7 +82,7 @@ def _disagreement(
         for ours, theirs, perturbed in _comparisons(problem, term, values, x):
             # Where ours is not finite the row has no weight, or is one state of a discrete sum.
             gap = np.where(np.isfinite(ours), np.abs(ours - theirs), 0)
-            differs = gap > _AGREEMENT * (1 + np.abs(ours))
+            differs = gap > tol.SECOND_OPINION * (1 + np.abs(ours))
             if differs.any():
                 others = np.atleast_2d(perturbed())
                 differs &= gap > 10 * np.where(others == theirs, 0, np.abs(others - theirs)).max(0)

@@ -16,7 +16,6 @@ from pointfit.optimize.maximum import Certifier, Failure, Maximum
 from pointfit.optimize.trace import log
 
 _RETREATS = (5.0, 8.5, 12.0)  # e-folds back from the end of the run: clear of its rounding
-_RISE = 1.0  # nats that a growing row gains over those 7 e-folds; a normal density gains 7
 _ONWARDS = 3.0  # e-folds over which an exact fit is confirmed, at half that rise
 
 
@@ -43,12 +42,14 @@ def explain_runaway(
     near, middle, far = (objective.contributions(at_distance(reach - k)) for k in _RETREATS)
     gains = {name: _steady_gain(near[name], middle[name], far[name]) for name in near}
     culprit = max(gains, key=lambda name: np.nansum(gains[name]))
-    if not len(rising := np.flatnonzero(gains[culprit] > _RISE)):
+    if not len(rising := np.flatnonzero(gains[culprit] > tol.UNBOUNDED_RISE)):
         return failure
     log.debug("unbounded: `%s` grows steadily on %d rows", culprit, len(rising))
     failure = replace(failure, runaway=running, culprit=culprit, rows=rising)
     likelihood = objective.likelihood().contributions(x)
-    is_everywhere = culprit in likelihood and all((gains[n] > _RISE).all() for n in likelihood)
+    is_everywhere = culprit in likelihood and all(
+        (gains[n] > tol.UNBOUNDED_RISE).all() for n in likelihood
+    )
     if not is_everywhere or len(objective.latent.coordinates):
         return failure
 
@@ -59,7 +60,7 @@ def explain_runaway(
     # A formula can round all the data to one number. Then the fit is exact only far out, and is
     # no longer so once the other parameters have moved to their best.
     before, after = (objective.contributions(found.x + k * direction) for k in (0, _ONWARDS))
-    if not all((after[name] - before[name] > _RISE / 2).all() for name in likelihood):
+    if not all((after[name] - before[name] > tol.UNBOUNDED_RISE / 2).all() for name in likelihood):
         return failure
     log.debug("an exact fit: every row of the likelihood grows")
     earlier = found.geometry.recession

@@ -32,7 +32,6 @@ _SETTLED_FROM = 7  # the point of a level side at which the other coordinates sh
 _SETTLING_RATIO = 30  # of the drift at the maximum to the drift there
 _NOT_UNDERFLOWED = 22  # steps back from a limit, where separated rows still have scores
 _MOST_SIGNS, _MOST_COORDINATES = 200, 500  # for the linear programs
-_NEGLIGIBLE = 1e-6  # relative
 
 
 def classify(profile: WeakProfile) -> Geometry | None:
@@ -160,11 +159,11 @@ def _unforced(profile: WeakProfile, recession: Array, may_move: Array) -> Array:
     def separated_rows() -> Iterator[Array]:
         for scores in objective.units.scores(nearer, np.hstack([basis, np.diag(unit)])):
             along, whole = np.split(scores, [len(weak)], axis=1)
-            along = along[np.abs(along).sum(1) > _NEGLIGIBLE * np.abs(whole).sum(1)]
+            along = along[np.abs(along).sum(1) > tol.NO_PART * np.abs(whole).sum(1)]
             along = along / np.abs(along).max(1, keepdims=True)
             yield along[along.round(9) @ heading > 0]
 
     sizes = np.abs(basis).max(1)
-    moved = np.flatnonzero(sizes > _NEGLIGIBLE * unit)[:_MOST_SIGNS]
+    moved = np.flatnonzero(sizes > tol.NO_PART * unit)[:_MOST_SIGNS]
     signs = basis[moved] * (np.sign(recession[moved]) / sizes[moved])[:, None]
     return moved[unforced(separated_rows, heading, signs)]

@@ -20,9 +20,7 @@ from pointfit.optimize.ascent import QUICK_ITERATIONS
 _LINEAR_OFFSETS = np.array([1e-3, 0.01, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 4, 16, 64, 1024])
 _LOG_OFFSETS, _LOG_STEP = np.array([1e-3, 0.03, 0.5, 1.5]), 2.5
 _NEAR, _FAR_LINEAR, _FAR_LOG = 3.0, 4.0, 10.0  # offsets, in the same units
-_SOME_WAY = 5.0  # e-folds, which no ordinary maximum would leave level
 _SLOPE_STEP = 3e-3  # e-folds over which a real drop is seen to be smooth
-_PLAIN_DROP = 10.0  # nats, which need not be smooth to be believed
 _MOST_HALVINGS, _INNER_ITERATIONS, _BISECTIONS = 4, 40, 25
 LEVEL, FALLS = True, False
 
@@ -177,7 +175,7 @@ class WeakProfile:
         if not self.is_log[j]:
             return (np.array([2.0]) if is_brief else _LINEAR_OFFSETS) * self.unit[j]
         if is_brief:
-            return np.array([abs(self.travel[j]) + _SOME_WAY])
+            return np.array([abs(self.travel[j]) + tol.SOME_WAY])
         end = length + max(0.0, -self.x[j] * sign)
         return np.concatenate([_LOG_OFFSETS, np.arange(_NEAR, end, _LOG_STEP)])
 
@@ -243,7 +241,9 @@ class WeakProfile:
         step = _SLOPE_STEP / distance * (x - self.x)
         before, after = np.diff([self._drop_at(x + k * step) for k in (-1, 0, 1)])
         allowed = max(0.3 * abs(after + before), abs(drop) / tol.CLEAR_OF_ROUNDING)
-        is_steady = (abs(after - before) < allowed or abs(drop) > _PLAIN_DROP) and before and after
+        is_steady = (
+            (abs(after - before) < allowed or abs(drop) > tol.PLAIN_DROP) and before and after
+        )
         return bool(is_steady and self._is_above_noise(x, drop))
 
     def _is_above_noise(self, x: Array, drop: float) -> bool:
@@ -264,5 +264,5 @@ class WeakProfile:
     def _is_blocked(self, fallen: Array, points: list[Array]) -> bool:
         """As when a + b is all that matters, a grows, and b has run down to zero."""
         moved = np.abs(fallen - (points[-1] if points else self.x))[self.regular.free]
-        has_run = moved[self.regular.is_log_scale].max(initial=0) > _SOME_WAY
+        has_run = moved[self.regular.is_log_scale].max(initial=0) > tol.SOME_WAY
         return bool(has_run and not self._is_regular(fallen))

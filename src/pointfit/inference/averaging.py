@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import special
 
+import pointfit.tolerances as tol
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError
 from pointfit.model.simulation.forecast import Forecast
@@ -12,7 +13,6 @@ from pointfit.terms.base import Term
 
 _STRATA = 400
 _MOST_ROWS = 10_000
-_HEAVIEST_TAIL = 0.8  # tail index; from 1 on there is no mean, and near it averages do not settle
 _SHORTEST_TAIL = 50  # draws, for an estimate of that index
 _SUSPECTS = 8  # columns whose tails are measured
 MOST_DRAWN = 20_000_000  # values held at once, over all rows
@@ -28,7 +28,7 @@ def has_no_mean(draws: Array) -> bool:
         length = int(min(3 * np.sqrt(len(column)), np.count_nonzero(distances) / 10))
         if length >= _SHORTEST_TAIL:
             tail = np.log(distances[-length:])
-            if np.mean(tail - tail[0]) > _HEAVIEST_TAIL:
+            if np.mean(tail - tail[0]) > tol.HEAVIEST_TAIL:
                 return True
     return False
 

@@ -13,8 +13,6 @@ from pointfit.inference.uncertainty import Link
 from pointfit.numerics.types import Array, dense
 from pointfit.objective.restricted import RestrictedObjective
 
-_NO_ERROR = 1e-13  # an error this small, relative to the estimate, is rounding
-_UNCHANGED = 1e-10  # relative change of a constant when the parameters move
 _STEPS_BACK = 16  # from an estimate with no error to the initial point, which sets the unit
 
 
@@ -57,7 +55,7 @@ class Axis:
             self.slopes = np.eye(1, len(slopes), self.coordinate)[0]
             self.sign = np.sign(slopes[self.coordinate] or self.natural(1) - self.natural(-1))
         se = float(np.sqrt(solution.covariance.variances(self.slopes[None])[0]))
-        self.is_fixed = natural_se <= _NO_ERROR * abs(self.estimate) and self._is_constant(
+        self.is_fixed = natural_se <= tol.NO_ERROR * abs(self.estimate) and self._is_constant(
             restricted
         )
         self.is_regular = natural_se > 0 and se > 0
@@ -85,7 +83,7 @@ class Axis:
         )
         here = self.term.rows(self.x)
         return elsewhere is None or bool(
-            np.allclose(self.term.rows(elsewhere), here, _UNCHANGED, 0)
+            np.allclose(self.term.rows(elsewhere), here, tol.UNCHANGED, 0)
         )
 
     def far_end(self, side: float) -> float:

@@ -40,7 +40,6 @@ from pointfit.terms.base import LARGEST_DENSE, Term
 from pointfit.terms.combination import Combination
 
 _KINDS = ("observed", "expected", "opg", "sandwich", "jackknife")
-_SAME_DEGREES = 1e-4  # relative difference between degrees of freedom that a balanced design leaves
 
 
 class Covariance(Uncertainty):
@@ -100,7 +99,7 @@ class Covariance(Uncertainty):
         blocks = np.split(vectors[:, len(values) - rank :].T, ends, axis=1)
         parts = [(block, own.term) for block, own in zip(blocks, quantities, strict=True)]
         each = self.spread.degrees(Combination(parts))
-        if np.allclose(each, each[0], _SAME_DEGREES, 0):
+        if np.allclose(each, each[0], tol.SAME_DEGREES, 0):
             return float(each.mean())
         return 2.0 if each.min() <= 2 else float(2 + 1 / np.mean(1 / (each - 2)))
 

@@ -31,7 +31,6 @@ _MOST_BLIND_REFITS = 500  # units, if there is no prediction and all must be ref
 _MOST_CURVATURES = 5e7  # entries in all the H_g
 _UNITS_PER_PARAMETER = 500  # beyond which H_g is, on average, too small to matter
 _STEP = 1e-4  # SE over which the scores are differenced for H_g
-_LEAST_CURVATURE = 0.3  # share that must remain in each direction for one step to be trusted
 
 
 class Changes(NamedTuple):
@@ -78,10 +77,10 @@ def _predicted(units: LeaveOut, x: Array, basis: Array) -> tuple[Array, Array, A
     slopes = (np.stack(moved, axis=-1) - scores[..., None]) / _STEP  # type: ignore[arg-type]
     remaining = np.eye(width) + (slopes + slopes.swapaxes(1, 2)) / 2
     # Gershgorin's bound clears most units without an eigenvalue.
-    doubtful = np.flatnonzero(~(np.abs(slopes).sum(2).max(1) < 1 - _LEAST_CURVATURE))
+    doubtful = np.flatnonzero(~(np.abs(slopes).sum(2).max(1) < 1 - tol.TRUSTED_CURVATURE))
     is_weak = np.zeros(count, bool)
     lowest = np.linalg.eigvalsh(np.nan_to_num(remaining[doubtful]))[:, 0]
-    is_weak[doubtful] = lowest < _LEAST_CURVATURE
+    is_weak[doubtful] = lowest < tol.TRUSTED_CURVATURE
     remaining[is_weak] = np.eye(width)
     return -np.linalg.solve(remaining, scores[..., None])[..., 0], is_weak, nothing
 

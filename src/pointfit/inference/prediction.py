@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from pytensor.graph.traversal import ancestors
 
+import pointfit.tolerances as tol
 from pointfit.diagnose.reml import RemlCovariance
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError, listing
@@ -36,7 +37,6 @@ from pointfit.result import Fit
 _POINTS = 1000  # draws of the parameters
 _MOST_REPEATS = 100  # draws of a row at each of them
 _POINTS_FOR_SLOPE = 100  # draws of new groups, for how their variance changes
-_SAME_DENSITY = 1e-3  # in log density, between points on a ridge
 _MOST_ROWS = 100_000
 
 
@@ -257,5 +257,7 @@ def _unidentified(solution: Solution, forecast: Forecast, rng: np.random.Generat
     density = forecast.density(draws.reshape(4, *forecast.shape))
     points = np.array([solution.x, *solution.witnesses])
     first, *rest = factory_for(forecast.binding, parameters).term(density).rows(points)
-    differs = ~(np.abs(np.array(rest) - first) < _SAME_DENSITY).reshape(len(rest) * 4, -1).all(0)
+    differs = ~(np.abs(np.array(rest) - first) < tol.SAME_ON_A_RIDGE).reshape(
+        len(rest) * 4, -1
+    ).all(0)
     return np.repeat(differs, forecast.size // len(differs))

@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from scipy import special
 
+import pointfit.tolerances as tol
 from pointfit.errors import ModelError
 from pointfit.model.building import building
 from pointfit.model.simulation.one_step import one_step_logcdf
@@ -24,7 +25,6 @@ RANK_DRAWS = 500  # among which an observation is ranked, where there is no dist
 _FAR = 1e-6  # upper tail beyond which 1 - F has lost too many digits
 _LAST = 1e-16  # the tail that is reported where a distribution function has rounded to 1
 _MOST_WHITENED = 2e7  # entries in the precision matrices of all the rows
-_LINEAR = 1e-6  # relative departure of a gradient from a straight line that is only rounding
 
 
 def quantile_residuals(response: Response, rows: Rows, rng: np.random.Generator) -> Array:
@@ -102,7 +102,9 @@ def _whitened(response: Response, rng: np.random.Generator) -> Array | None:
     steps = np.vstack([np.zeros(width), mixture, np.eye(width)]) * size
     here, mixed, *moved = gradient(y + steps.reshape(-1, *[1] * (y.ndim - 1), width)) * size
     precision = np.stack([here - own for own in moved], axis=-1)
-    if not np.all(np.abs(precision @ mixture - here + mixed) <= _LINEAR * np.abs(precision).max()):
+    if not np.all(
+        np.abs(precision @ mixture - here + mixed) <= tol.LINEAR_GRADIENT * np.abs(precision).max()
+    ):
         return None
     try:
         root = np.linalg.cholesky(np.linalg.inv(precision))

@@ -35,12 +35,10 @@ _MOST_POINTS, _MOST_FAILURES = 200, 8  # refits for one end, and those of them t
 _QUICK_STEPS, _SLOW_AFTER = 40, 6  # of Newton's method; a regular refit needs under the second
 _HALVINGS = 30  # of the way from the initial point to a limit, to find a start on it
 _CONSTRAINT_MET = 1e-7, 1e-12  # relative to its target, and in units of the axis
-_NARROW = 1e-9  # relative width of a bracket that has closed on a jump or an edge
 _SHORT_WAY = 0.01  # share of the distance that interpolation may add without another refit
 _MARGIN = 0.1  # share of a bracket, at each side, where bisection does better than interpolation
 _NEARLY_WALD = 0.1  # relative gap between distance and depth, for the slope to be taken as one
 _SLOWING = 0.3  # a step's gain in depth over that of the two before, on a profile that levels off
-_SAME_END = 1e-5  # relative difference between the values at its two sides
 
 
 class End(NamedTuple):
@@ -195,9 +193,9 @@ class Path:
 
     def _is_pinned_down(self, inside: float, outside: float) -> bool:
         """From an estimate near infinity, a short stretch of the ray is a long one in value."""
-        if not outside - inside < _NARROW * min(outside, tol.UNBOUNDED_PROFILE) + 1e-12:
+        if not outside - inside < tol.CLOSED_BRACKET * min(outside, tol.UNBOUNDED_PROFILE) + 1e-12:
             return False
-        is_close = np.allclose(self.position(inside), self.position(outside), _SAME_END, 0)
+        is_close = np.allclose(self.position(inside), self.position(outside), tol.SAME_END, 0)
         return bool(is_close or outside - inside < 1e-15 * max(outside, 1))
 
     def reach(self, wanted: float) -> tuple[float, str]:
@@ -223,7 +221,7 @@ class Path:
                 return s, "ok"
             if (
                 abs(depth - wanted) < tol.DEPTH_INTERPOLATED
-                and inside - _NARROW <= estimate <= outside + _NARROW
+                and inside - tol.CLOSED_BRACKET <= estimate <= outside + tol.CLOSED_BRACKET
                 and abs(estimate - s) < _SHORT_WAY * s
                 and _knows_slope(points, wanted)
             ):

@@ -13,6 +13,8 @@ from pytensor.graph.op import Op
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.linalg.summary import Det
 
+from pointfit.model.ops import kind_of
+
 
 class LogDeterminant(Op):
     """Of a matrix. Unless it `is_absolute`, a negative determinant gives NaN."""
@@ -38,9 +40,7 @@ class LogDeterminant(Op):
 
 
 def _argument(var: Variable, kind: type) -> Variable | None:
-    op = var.owner and var.owner.op
-    is_kind = type(getattr(op, "scalar_op", None) or getattr(op, "core_op", op)) is kind
-    return var.owner.inputs[0] if is_kind else None
+    return var.owner.inputs[0] if kind_of(var) is kind else None
 
 
 def with_stable_determinants(old: Variable, new: Variable) -> Variable:

@@ -12,7 +12,7 @@ from pymc.distributions.multivariate import CARRV, ICARRV
 from pytensor.graph.op import Op
 from pytensor.tensor import TensorVariable
 
-_ZERO_EIGENVALUE = 1e-9  # of a graph's Laplacian
+import pointfit.tolerances as tol
 
 
 @singledispatch
@@ -35,6 +35,6 @@ def _(op: ICARRV, neighbours: TensorVariable, sigma: TensorVariable, *_: object)
     """Half the log pseudo-determinant, and the Jacobian of the sum that PyMC constrains."""
     degrees = _degrees(neighbours)
     values = pt.linalg.eigh(pt.diag(degrees) - neighbours)[0]
-    logs = pt.switch(values > _ZERO_EIGENVALUE, pt.log(values / (2 * np.pi)), 0)
-    rank = pt.sum(values > _ZERO_EIGENVALUE)
+    logs = pt.switch(values > tol.ZERO_IN_A_LAPLACIAN, pt.log(values / (2 * np.pi)), 0)
+    rank = pt.sum(values > tol.ZERO_IN_A_LAPLACIAN)
     return (logs.sum() + pt.log(degrees.size.astype("float64"))) / 2 - rank * pt.log(sigma)

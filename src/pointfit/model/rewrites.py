@@ -18,6 +18,8 @@ from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.type import TensorType
 from pytensor.xtensor.type import XTensorType
 
+from pointfit.model.ops import kind_of
+
 _LARGE = 200_000
 
 
@@ -55,7 +57,7 @@ def all_rows(old: Variable, new: Variable) -> Variable:
 
 def filled_to_declared_shape(old: Variable, new: Variable) -> Variable:
     """A `swap` that spares drawing a whole series only to learn its length."""
-    is_fill = _scalar_op(new) is Second
+    is_fill = kind_of(new) is Second
     if not is_fill or None in new.type.shape or not isinstance(new.type, TensorType):
         return new
     return alloc(new.owner.inputs[1], *new.type.shape)
@@ -64,12 +66,12 @@ def filled_to_declared_shape(old: Variable, new: Variable) -> Variable:
 def without_empty_entries(old: Variable, new: Variable) -> Variable:
     """A `swap` that tests a large matrix, such as one of neighbours, only where it is not zero."""
     mask = new.owner.inputs[0] if isinstance(new.owner.op, Nonzero) and new.ndim else None
-    if mask is None or mask.ndim != 2 or _scalar_op(mask) not in (EQ, GT):
+    if mask is None or mask.ndim != 2 or kind_of(mask) not in (EQ, GT):
         return new
     tested, level = mask.owner.inputs
     while level.owner and isinstance(level.owner.op, DimShuffle):
         level = level.owner.inputs[0]
-    factors = tested.owner.inputs if _scalar_op(tested) is Mul else [tested]
+    factors = tested.owner.inputs if kind_of(tested) is Mul else [tested]
     large = [v for v in factors if isinstance(v, Constant) and v.data.size > _LARGE]
     if not (large and isinstance(level, Constant) and np.all(level.data > 0)):
         return new
@@ -87,18 +89,11 @@ def with_whole_factors(old: Variable, new: Variable) -> Variable:
     if part is None or type(part.op) is not Subtensor or len(part.op.idx_list) > 1:
         return new
     factor, vector = part.inputs[0], new.owner.inputs[1]
-    if (
-        factor.ndim != 2
-        or type(getattr(factor.owner and factor.owner.op, "core_op", 0)) is not Cholesky
-    ):
+    if factor.ndim != 2 or kind_of(factor) is not Cholesky:
         return new
     products = vars(factor.tag).setdefault("pointfit_products", {})
     whole = products.setdefault(vector, new.owner.op(factor, vector))
     return new.type.filter_variable(part.op(whole, *part.inputs[1:]))
-
-
-def _scalar_op(var: Variable) -> type:
-    return type(getattr(var.owner and var.owner.op, "scalar_op", None))
 
 
 def _entries(var: Variable, index: tuple[Variable, ...]) -> Variable:

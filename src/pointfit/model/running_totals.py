@@ -19,6 +19,7 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.subtensor import Subtensor, indices_from_subtensor
 
 from pointfit.model.evaluation.evaluator import through
+from pointfit.model.ops import kind_of
 from pointfit.model.rewrites import remade
 
 _SHORTEST = 33  # steps; a shorter sum is written out
@@ -49,18 +50,13 @@ class Total(NamedTuple):
         return is_even and equal_computations(list(self.weights), list(other.weights))
 
 
-def _kind(var: Variable) -> type:
-    op = var.owner and var.owner.op
-    return type(getattr(op, "scalar_op", op))
-
-
 def _is_sum(var: Variable) -> bool:
-    return _kind(var) is CumOp and var.owner.op.mode == "add"
+    return kind_of(var) is CumOp and var.owner.op.mode == "add"
 
 
 def _factors(var: Variable) -> list[Variable]:
     var = through(var)
-    return [f for v in var.owner.inputs for f in _factors(v)] if _kind(var) is ps.Mul else [var]
+    return [f for v in var.owner.inputs for f in _factors(v)] if kind_of(var) is ps.Mul else [var]
 
 
 def _total(var: Variable, effects: Collection[Variable]) -> Total | None:
@@ -74,7 +70,7 @@ def _total(var: Variable, effects: Collection[Variable]) -> Total | None:
 def _distributed(steps: Variable, axis: int, length: Variable) -> Variable:
     """The running total, with the sum moved inside whatever is linear."""
     steps, before = through(steps), (slice(None),) * axis
-    kind, node = _kind(steps), steps.owner
+    kind, node = kind_of(steps), steps.owner
     if steps.broadcastable[axis]:
         counts = pt.arange(1, length + 1, dtype="float64")
         return steps * counts[(None,) * axis + (slice(None),) + (None,) * (steps.ndim - axis - 1)]

@@ -8,11 +8,11 @@ result is smooth in t and df and repeats exactly.
 import numpy as np
 from scipy import optimize, special, stats
 
+import pointfit.tolerances as tol
 from pointfit.numerics.types import Array
 
 _DIRECTIONS = 2**15  # Sobol points on the sphere
 _STRATA = 512  # into which their values are pooled
-_NULL = 1e-9  # share of the largest eigenvalue, below which a contrast is a sum of others
 _NORMAL = 1e9  # degrees of freedom that stand for infinitely many
 
 
@@ -21,7 +21,7 @@ class LargestT:
         """`root` has a row for each estimate, and `root @ root.T` is their covariance."""
         rows = root / np.linalg.norm(root, axis=1, keepdims=True)
         vectors, values, _ = np.linalg.svd(rows, full_matrices=False)
-        rows = (vectors * values)[:, values**2 > _NULL * values[0] ** 2]
+        rows = (vectors * values)[:, values**2 > tol.DEPENDENT_CONTRAST * values[0] ** 2]
         self.count, self.rank = rows.shape
         points = special.ndtri(stats.qmc.Sobol(self.rank, seed=0).random(_DIRECTIONS).clip(1e-12))
         points /= np.linalg.norm(points, axis=1, keepdims=True)

@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+import pointfit.tolerances as tol
 from pointfit.errors import ModelError, listing
 from pointfit.numerics.types import Array, Derivatives, dense, summing_matrix
 from pointfit.objective.base import Latent, NoEffects, Objective, Traits, Units
 from pointfit.objective.joint import COSTLY, Joint, Part, embedded, restrict
 from pointfit.objective.joint_model import JointModel
 from pointfit.objective.normaliser import Normaliser
-from pointfit.objective.states import MISSING_MASS, MOST_STATES
+from pointfit.objective.states import MOST_STATES
 from pointfit.terms.base import add_up, refuse_if_too_dense
 from pointfit.terms.breakpoints import Breakpoint, find_breakpoints
 
@@ -280,7 +281,7 @@ class DiscreteMarginal(Objective, Units):
         if changed:
             self._arrange(x)
         log_mass = 0.0 if self._is_normalised else self._prior_mass().value(x)
-        if np.isfinite(log_mass) and abs(log_mass) > 100 * MISSING_MASS * sum(self._sizes):
+        if np.isfinite(log_mass) and abs(log_mass) > 100 * tol.MISSING_MASS * sum(self._sizes):
             raise ModelError(
                 f"The states of {listing(self.names)} that were found have a prior mass of "
                 f"{math.exp(log_mass):.6g}, not 1, so they cannot be summed out. Use one "

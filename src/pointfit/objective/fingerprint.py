@@ -11,6 +11,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.subtensor import AdvancedSubtensor
 from scipy import sparse
 
+import pointfit.tolerances as tol
 from pointfit.model.axes.axis_map import AxisMap, axis_map
 from pointfit.model.axes.dependence import data_columns
 from pointfit.model.axes.linear_predictors import linear_predictors
@@ -23,8 +24,6 @@ from pointfit.numerics.types import Array, dense, scale_rows
 from pointfit.objective.problem import Problem
 
 _MOST_COVARIATES = 16  # of each term; one in common is enough to tell how the rows were ordered
-_SAME_SUM = 1e-11  # relative rounding in a weighted sum of hashes
-_SAME_DESIGN = 1e-6  # in a log-determinant, which enters the REML log-likelihood by half
 
 
 class Response(NamedTuple):
@@ -89,11 +88,11 @@ class Fingerprint:
 
     def has_same_design(self, other: Self) -> bool:
         pairs = zip(self.design, other.design, strict=False)
-        return all(abs(a - b) < _SAME_DESIGN for a, b in pairs)
+        return all(abs(a - b) < tol.SAME_DESIGN for a, b in pairs)
 
 
 def _close(a: float, b: float) -> bool:
-    return abs(a - b) <= _SAME_SUM * abs(a)
+    return abs(a - b) <= tol.SAME_CHECKSUM * abs(a)
 
 
 def fingerprint(problem: Problem) -> Fingerprint | None:

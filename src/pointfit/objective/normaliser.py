@@ -14,6 +14,7 @@ from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from scipy import linalg, sparse
 from scipy.sparse.linalg import eigsh
 
+import pointfit.tolerances as tol
 from pointfit.errors import ModelError, listing
 from pointfit.model.parameters import Parameters
 from pointfit.numerics.types import Array, Derivatives, Matrix, dense
@@ -25,8 +26,6 @@ from pointfit.objective.laplace import LaplaceMarginal
 from pointfit.objective.links import is_normal
 from pointfit.terms.base import Block, Term, along, assemble
 
-_SAME_MASS = 1e-7  # in log mass for each effect; above the rounding of a log-determinant
-_NULL_EIGENVALUE = 1e-13  # as a share of the largest entry
 _LARGEST_DENSE = 1500  # effects whose null space is found by a dense eigendecomposition
 _RULE_STEP, _RULE_REACH = 1 / 16, 3.5  # of the double-exponential rule, in its own variable
 _RULE_AGREEMENT = 1e-3  # with twice the step, whose error is about the root of this step's
@@ -151,7 +150,7 @@ def _refuse_if_estimates_suffer(density: Joint, parameters: Parameters, names: l
 
 
 def _is_one(found: Normaliser, parameters: Parameters, names: list[str]) -> bool:
-    level = _SAME_MASS * len(parameters.coordinates(names))
+    level = tol.SAME_MASS * len(parameters.coordinates(names))
     return not len(found.depends) and abs(found.evaluate(found.origin, 0).value) < level
 
 
@@ -183,7 +182,7 @@ def _normaliser(
     if mass is None or not np.isfinite(values := [mass.value(x) for x in points]).all():
         return None
     # An analytic function that is the same at random points is constant.
-    is_constant = np.ptp(values) < _SAME_MASS * len(own)
+    is_constant = np.ptp(values) < tol.SAME_MASS * len(own)
     return Normaliser(mass, own[:0] if is_constant else _others(density, own), origin, offset)
 
 
@@ -198,7 +197,7 @@ def _is_gaussian(density: Joint, x: Array, own: Array) -> bool:
 
 def _null_space(precision: Matrix) -> Array:
     """Orthonormal columns."""
-    size, level = precision.shape[0], _NULL_EIGENVALUE * abs(precision).max()
+    size, level = precision.shape[0], tol.NULL_PRECISION * abs(precision).max()
     if size <= _LARGEST_DENSE or not sparse.issparse(precision):
         values, vectors = np.linalg.eigh(dense(precision))
         return vectors[:, values < level]

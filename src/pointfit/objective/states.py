@@ -6,13 +6,13 @@ from itertools import product
 import numpy as np
 from pytensor.graph.basic import Variable
 
+import pointfit.tolerances as tol
 from pointfit.errors import ModelError
 from pointfit.model.inputs.binding import Binding
 from pointfit.model.parameters import Parameters
 from pointfit.numerics.types import Array
 
 MOST_STATES = 5000
-MISSING_MASS = 1e-9  # of one element's prior; less than this is rounding
 
 
 def discrete_supports(
@@ -75,7 +75,7 @@ def _scan(log_mass: Callable[[int], Array], centre: int, is_elementwise: bool) -
         ends = {k: log_mass(k) for k in {centre - distance, centre + distance}}
         possible = {k for k, own in ends.items() if np.isfinite(own).any()}
         found, mass = found | possible, mass + sum(map(np.exp, ends.values()))
-        is_whole = np.all(mass > 1 - MISSING_MASS) if is_elementwise else bool(found)
+        is_whole = np.all(mass > 1 - tol.MISSING_MASS) if is_elementwise else bool(found)
         if is_whole and not possible:
             break
     return found

@@ -8,9 +8,6 @@ import pointfit.tolerances as tol
 from pointfit.numerics.types import Array
 from pointfit.terms.base import Term
 
-_CONVERGING = 0.5  # ratio of two successive changes, below which they add up to a finite limit
-_VANISHED = 0.05  # share of its first change that is left of a quantity whose limit is zero
-
 
 @dataclass
 class Geometry:
@@ -42,12 +39,12 @@ class Geometry:
         """Where each row is heading: a finite end if its steps shrink, and otherwise +-inf."""
         here, near, far = map(term.rows, (x, *self.beyond(x)))
         first, second = near - here, far - near
-        steady = (np.abs(second) > _CONVERGING * np.abs(first)) & (np.abs(first) > noticeable)
+        steady = (np.abs(second) > tol.CONVERGING * np.abs(first)) & (np.abs(first) > noticeable)
         if self.curve:  # too short to arrive, so extrapolate by Aitken's method
             far = far + np.nan_to_num(
                 np.where(
-                    np.abs(second) < _CONVERGING * np.abs(first), second**2 / (first - second), 0
+                    np.abs(second) < tol.CONVERGING * np.abs(first), second**2 / (first - second), 0
                 )
             )
-        end = np.where(np.abs(far) < _VANISHED * np.abs(first), 0.0, far)
+        end = np.where(np.abs(far) < tol.VANISHED * np.abs(first), 0.0, far)
         return np.where(np.isinf(near) | np.isinf(far) | steady, np.copysign(np.inf, first), end)

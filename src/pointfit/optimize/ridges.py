@@ -22,7 +22,6 @@ _MOST_COORDINATES = 100
 _MOST_STEPS, _MOST_TRIES, _INNER_ITERATIONS = 60, 6, 30
 _MOST_WEAK = 4  # coordinates whose profile is differenced
 _FALL = 5e-4  # of the profile over a step: about a thirtieth of a standard error
-_AT_THE_PEAK = 1e-3  # standard errors
 
 
 def climb_ridge(restricted: RestrictedObjective, z: Array) -> Array:
@@ -115,7 +114,7 @@ def regular_by_profile(
     if not (np.isfinite(hessian).all() and np.linalg.eigvalsh(hessian).max() < -_FALL / 100):
         return None
     inverse_root = np.linalg.inv(np.linalg.cholesky(-hessian)).T
-    if np.linalg.norm(gradient @ inverse_root) > _AT_THE_PEAK or top.quadratic is None:
+    if np.linalg.norm(gradient @ inverse_root) > tol.AT_THE_PEAK or top.quadratic is None:
         return None
     z = profile.x[restricted.free]
     own = rest.push_forward(profile.x, top.quadratic.whiten(np.eye(len(rest.free))))

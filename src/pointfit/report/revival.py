@@ -12,6 +12,7 @@ import xarray as xr
 from pytensor.graph.traversal import ancestors
 from scipy import sparse
 
+import pointfit.tolerances as tol
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import FitError, ModelError, listing
 from pointfit.maximisation import refit
@@ -31,10 +32,7 @@ from pointfit.result import Fit
 OWN_DATA = "fit_data"
 _STATE, _WEIGHTS = "fit_state", "fit_weights"
 _ROLES = ("modelled", "parameters", "priors_used", "priors_dropped")
-_SAME_OBJECTIVE = 1e-10, 1e-7  # relative, and in nats: what another machine's rounding may change
 _OVER_PRECISION = 100  # times the precision of an objective that is itself approximate
-_SAME_ESTIMATE = 0.01  # SE by which certifying the saved point may move it
-_ROUNDING = 1e-9, 1e-12  # relative and absolute, for an estimate whose error is zero
 
 
 def tuples_in(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -189,7 +187,7 @@ def _require_same_objective(
         raise ModelError(f"Its free variables and their sizes are {theirs}, not {ours}.")
     if problem.digest != saved.description.data_digest:
         raise ModelError(f"The observations of {listing(saved.description.modelled)} are others.")
-    rtol, atol = _SAME_OBJECTIVE
+    rtol, atol = tol.SAME_AS_SAVED
     rtol = max(rtol, _OVER_PRECISION * problem.objective.traits.precision)
     for x, known in zip(state["points"].values, state["heights"].values, strict=True):
         height = problem.objective.value(x)
@@ -220,9 +218,10 @@ def _require_same_answer(saved: Fit, fresh: Fit, with_data: bool) -> None:
         if ours.dims != theirs.dims or not (is_by_row or ours.labels == theirs.labels):
             raise ModelError(f"It labels `{name}` as {listing(theirs.labels, 3)}.")
         se = saved.se[name].values
-        rounding = _ROUNDING[0] * np.abs(estimate.values) + _ROUNDING[1]
+        rounding = tol.SAME_EXACT_VALUE[0] * np.abs(estimate.values) + tol.SAME_EXACT_VALUE[1]
         moved = (
-            np.abs(fresh.estimate[name].values - estimate.values) > _SAME_ESTIMATE * se + rounding
+            np.abs(fresh.estimate[name].values - estimate.values)
+            > tol.NEAR_THE_SAVED * se + rounding
         )
         if moved.any():
             raise ModelError(f"It gives `{name}` another estimate.")

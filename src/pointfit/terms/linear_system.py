@@ -9,6 +9,7 @@ from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.linalg.solvers.linear_control import SolveBilinearDiscreteLyapunov
 
 from pointfit.model.building import building
+from pointfit.model.ops import op_of
 from pointfit.numerics.types import Array, Derivatives, Matrix, dense
 from pointfit.terms.base import Term, widened
 from pointfit.terms.route import Context
@@ -18,7 +19,7 @@ _LARGEST_LYAPUNOV = 14  # states; its system has their square as equations
 
 def linear_system_term(context: Context, var: Variable) -> Term | None:
     node = var.owner
-    op = getattr(node.op, "core_op", node.op) if node else None
+    op = node and op_of(var)
     if type(op) not in (Solve, SolveBilinearDiscreteLyapunov) or node.inputs[0].ndim != 2:
         return None
     size = context.values.shape(node.inputs[0])[0]

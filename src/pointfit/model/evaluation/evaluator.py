@@ -21,6 +21,7 @@ from pytensor.tensor.shape import Shape, Shape_i
 
 from pointfit.model.evaluation.operations import inlined, passes_through, runner, widen
 from pointfit.model.evaluation.steps import Step, depths, has_plain_steps, step_of
+from pointfit.model.ops import kind_of
 
 _DATA, _PARAMETERS, _TAIL = 1, 2, 4
 _TAIL_OPS = (Log1mexp, GammaInc, GammaIncC, BetaInc)
@@ -45,8 +46,7 @@ def through(var: Variable, keep: Container[type] = ()) -> Variable:
 
 
 def is_fill(var: Variable) -> bool:
-    op = var.owner.op if var.owner else None
-    return isinstance(op, Elemwise) and isinstance(op.scalar_op, Second)
+    return kind_of(var) is Second
 
 
 def value_inputs(var: Variable) -> list[Variable]:
@@ -127,7 +127,7 @@ class Evaluator:
         origins = self._origins
         for top, inputs in _missing(var, origins, value_inputs):
             origins[top] = _DATA if top.owner and not inputs else 0
-            if inputs and type(getattr(top.owner.op, "scalar_op", None)) in _TAIL_OPS:
+            if inputs and kind_of(top) in _TAIL_OPS:
                 origins[top] = _TAIL
             for source in inputs:
                 origins[top] |= origins[source]

@@ -18,6 +18,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scalar import Ceil, Floor, IntDiv, RoundHalfAwayFromZero, RoundHalfToEven, Sign, Trunc
 from scipy.integrate import odeint
 
+import pointfit.tolerances as tol
 from pointfit.algebra.native.ode import Function, piecewise, time_margin
 from pointfit.model.building import building
 from pointfit.numerics.types import Array
@@ -27,7 +28,6 @@ type Signal = Callable[[Array], Array]  # of an array of times
 _STEPWISE = (Ceil, Floor, IntDiv, RoundHalfAwayFromZero, RoundHalfToEven, Sign, Trunc)
 _GRID = 2**14  # intervals that are searched
 _PARTS, _ZOOMS = 64, 7  # each zoom cuts a bracket into so many parts, which ends near rounding
-_LEVEL = 1e-12  # share of a signal's size below which a change may be rounding
 
 
 class Forcing:
@@ -136,7 +136,7 @@ def _peaks(signal: Signal, grid: Array) -> Array:
     heights = signal(grid)
     changes = np.diff(heights)
     size = np.abs(heights[np.isfinite(heights)]).max(initial=0)
-    moving = np.flatnonzero(np.abs(changes) > _LEVEL * size)
+    moving = np.flatnonzero(np.abs(changes) > tol.STEADY_INPUT * size)
     signs = np.sign(changes[moving])
     at = np.flatnonzero(np.diff(signs))
     brackets = np.column_stack([grid[moving[at]], grid[moving[at + 1] + 1]])

@@ -147,7 +147,7 @@ class _Intervals:
 
     def _is_share(self, part: Variable, whole: Variable) -> bool:
         """`a / (a + b)` or `a / a.sum()`, where nothing is negative."""
-        total = _without_padding(whole)
+        total = _in_same_order(whole)
         if total.owner and isinstance(total.owner.op, Sum):
             source, kept = total.owner.inputs[0], through(whole).type.broadcastable
             is_in_place = all(kept[axis] for axis in total.owner.op.axis or range(len(kept)))
@@ -183,7 +183,8 @@ def _may_narrow(var: Variable, low: Array, high: Array) -> bool:
     return name in ("Add", "Sub") or isinstance(op, Sum | CumOp) or bool(op and is_product(op))
 
 
-def _without_padding(var: Variable) -> Variable:
+def _in_same_order(var: Variable) -> Variable:
+    """Past any steps that only add or drop axes of length one."""
     while (var := through(var)).owner and isinstance(var.owner.op, DimShuffle):
         if list(var.owner.op.shuffle) != sorted(var.owner.op.shuffle):
             break

@@ -17,6 +17,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle
 
 from pointfit.model.evaluation.evaluator import Evaluator, is_fill, through
+from pointfit.model.ops import kind_of
 from pointfit.model.parameters import Parameters
 from pointfit.numerics.types import Array
 
@@ -36,11 +37,6 @@ class Role:
     power: float = 0  # of the data's spread: 1 for a width, -1 for a rate; 0 marks a location
     centre: "Role | None" = None  # the location that a width is measured from
     is_periodic: bool = False
-
-
-def _kind(var: Variable) -> str:
-    op = var.owner.op if var.owner else None
-    return type(getattr(op, "scalar_op", op)).__name__
 
 
 def _unstretched(var: Variable) -> Variable:
@@ -80,7 +76,10 @@ class _Reader:
         """A variable that can be evaluated, and its shape as the operation sees it."""
         if var not in self.inside:
             var = _unstretched(var)
-            if _kind(var).startswith("AdvancedSubtensor") and var.owner.inputs[0].ndim == 1:
+            if (
+                kind_of(var).__name__.startswith("AdvancedSubtensor")
+                and var.owner.inputs[0].ndim == 1
+            ):
                 choices, *index = var.owner.inputs
                 if not self._latent.isdisjoint(ancestors(index)):  # any row may have any of them
                     return choices, (self.values.size(choices), *[1] * var.ndim)
@@ -119,8 +118,8 @@ class _Reader:
 
     def _feeds(self, var: Variable, kinds: set[str], past: set[str], depth: int = 4) -> bool:
         return depth > 0 and any(
-            _kind(user) in kinds
-            or (_kind(user) in past and self._feeds(user, kinds, past, depth - 1))
+            kind_of(user).__name__ in kinds
+            or (kind_of(user).__name__ in past and self._feeds(user, kinds, past, depth - 1))
             for user in self.users[var]
         )
 
@@ -134,7 +133,7 @@ class _Reader:
 
     def _factors(self, var: Variable, exponent: float = 1) -> Iterator[tuple[Variable, float]]:
         """The terms of a product with their exponents, other than plain numbers."""
-        kind, inputs = _kind(var), self.inputs.get(var, [])
+        kind, inputs = kind_of(var).__name__, self.inputs.get(var, [])
         exponents = _EXPONENTS.get(kind) or [1] * len(inputs) * (kind == "Mul")
         if kind == "Pow" and inputs and (power := self._number(inputs[1])):
             exponents = [power]
@@ -162,9 +161,12 @@ class _Reader:
         centres = {
             var: role
             for var, pair in self.inputs.items()
-            if _kind(var) == "Sub" and (role := self._against(*pair) or self._against(*pair[::-1]))
+            if kind_of(var).__name__ == "Sub"
+            and (role := self._against(*pair) or self._against(*pair[::-1]))
         }
-        products = (var for var in reversed(self.inputs) if _kind(var) in ("Mul", "TrueDiv"))
+        products = (
+            var for var in reversed(self.inputs) if kind_of(var).__name__ in ("Mul", "TrueDiv")
+        )
         widths = (self._width(var, centres) for var in products)
         return [*centres.values(), *filter(None, widths)]
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from pytensor.graph.basic import Constant
 
+import pointfit.tolerances as tol
 from pointfit.errors import ModelError, listing
 from pointfit.model.inputs.binding import Binding
 from pointfit.model.inputs.frames import first_rows
@@ -17,7 +18,6 @@ from pointfit.model.structure import ModelGraph
 from pointfit.numerics.types import Array
 
 ROWS = "__obs__"  # Bambi's dim
-_CENTRED = 1e-9  # a mean, as a share of the spread, that is only rounding
 
 
 class Source(NamedTuple):
@@ -129,7 +129,7 @@ def has_centred_intercept(binding: Binding) -> bool:
         return False
     arrays = (var.data for var in graph.roots if isinstance(var, Constant))
     return any(
-        np.all(np.abs(own.mean(0)) < _CENTRED * own.std(0))
+        np.all(np.abs(own.mean(0)) < tol.CENTRED * own.std(0))
         for own in arrays
         if isinstance(own, np.ndarray) and own.ndim == 2 and len(own) == rows
     )

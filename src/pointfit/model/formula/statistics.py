@@ -12,13 +12,13 @@ from formulae.environment import Environment
 from formulae.terms import Term
 from formulae.terms.call_resolver import LazyCall, LazyOperator, LazyValue
 
+import pointfit.tolerances as tol
 from pointfit.errors import ModelError
 from pointfit.numerics.types import Array
 
 type _Node = LazyCall | LazyOperator | LazyValue
 
 _PROBED_ROWS = 12
-_SAME = 1e-9  # difference, as a share of a column's size, that is only rounding
 
 
 def _argument(node: _Node, frame: pd.DataFrame, env: Environment) -> _Node:
@@ -68,7 +68,7 @@ class NewColumns:
         except ValueError:  # such as a reference level that these rows lack
             return True
         return part.shape == whole[rows].shape and bool(
-            np.all(np.abs(part - whole[rows]) <= _SAME * np.abs(whole).max(0))
+            np.all(np.abs(part - whole[rows]) <= tol.SAME_COLUMN * np.abs(whole).max(0))
         )
 
     def __call__(self, frame: pd.DataFrame) -> Array:

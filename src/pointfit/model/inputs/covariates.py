@@ -15,6 +15,7 @@ from pointfit.model.evaluation.steps import has_plain_steps, step_of
 from pointfit.model.inputs.binding import Binding
 from pointfit.model.inputs.frames import first_rows
 from pointfit.model.inputs.indices import index_arrays
+from pointfit.model.ops import kind_of
 from pointfit.numerics.types import Array
 
 
@@ -114,7 +115,7 @@ def _is_guarded(term: Variable, var: Variable, test: str) -> bool:
     scans = (node for node in toposort([term]) if isinstance(node.op, Scan))
     steps = ((step_of(node), node) for node in scans if has_plain_steps(node))
     return any(
-        var in node.inputs and type(getattr(node.op, "scalar_op", None)).__name__ in tests
+        var in node.inputs and kind_of(node.outputs[0]).__name__ in tests
         for node in toposort([term])
     ) or any(
         _is_guarded(result, element, test)

@@ -22,14 +22,15 @@ from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot, Sum
 from scipy.linalg import lapack
 
+import pointfit.tolerances as tol
 from pointfit.model.determinants import LogDeterminant
 from pointfit.model.evaluation.evaluator import Evaluator, through
 from pointfit.model.lowering.matrices import SMALL_MATRIX, lower_factor, node_of, unshuffled
+from pointfit.model.ops import kind_of, op_of
 from pointfit.model.rewrites import remade
 from pointfit.numerics.types import Array
 
 _LARGEST_SPECTRUM = 500  # rows of a matrix whose eigenvalues cost less than its factorisations
-_SYMMETRIC = 1e-12  # relative miss that is only rounding
 
 
 class Part(NamedTuple):
@@ -46,7 +47,7 @@ def _solved(var: Variable) -> tuple[Variable, Variable] | None:
         return node.inputs[0], node.inputs[1]
     node = node_of(var, CholeskySolve)
     if node and (factor := lower_factor(node.inputs[0])) is not None:
-        is_lower = getattr(node.op, "core_op", node.op).lower
+        is_lower = op_of(node.out).lower
         return (factor.owner.inputs[0], node.inputs[1]) if is_lower else None
     operands = list(map(unshuffled, node.inputs)) if (node := node_of(var, Dot)) else []
     for matrix, vector in zip(operands, operands[::-1], strict=True):
@@ -73,7 +74,7 @@ def _form(var: Variable) -> Part | None:
         return None
     (first, a), (second, b) = (_unscaled(unshuffled(v)) for v in node.inputs)
     if first is second and first.ndim == 1 and (solve := node_of(first, SolveTriangular)):
-        op, factor = getattr(solve.op, "core_op", solve.op), lower_factor(solve.inputs[0])
+        op, factor = op_of(solve.out), lower_factor(solve.inputs[0])
         if op.lower and not op.unit_diagonal and factor is not None:
             return Part(factor.owner.inputs[0], solve.inputs[1], a + b)
     for solved, vector in ((first, second), (second, first)):
@@ -85,15 +86,14 @@ def _form(var: Variable) -> Part | None:
 
 
 def is_covariance(matrix: Array) -> bool:
-    if not np.abs(matrix - matrix.T).max() <= _SYMMETRIC * np.abs(matrix).max():
+    if not np.abs(matrix - matrix.T).max() <= tol.SYMMETRIC * np.abs(matrix).max():
         return False
     return not lapack.dpotrf(matrix)[1]
 
 
 def has_other_algebra(var: Variable) -> bool:
     """A quick test, which rules out `spellings` for most graphs."""
-    ops = (getattr(own.owner.op, "core_op", own.owner.op) for own in ancestors([var]) if own.owner)
-    return any("linalg" in type(op).__module__ for op in ops)
+    return any("linalg" in kind_of(own).__module__ for own in ancestors([var]))
 
 
 def _without_diagonal_products(var: Variable) -> Variable:

@@ -21,6 +21,7 @@ from pointfit.model.evaluation.scalars import UnsupportedError, scalar_formula
 from pointfit.model.lowering.elements import SHORT, ElementReader
 from pointfit.model.lowering.matrices import SMALL_MATRIX
 from pointfit.model.lowering.rows import ROW, Each, Index, Inner, Product
+from pointfit.model.ops import op_of
 from pointfit.numerics.types import Array, Matrix
 
 _LONGEST_CUMSUM = 3000
@@ -207,10 +208,6 @@ def _given_factor(rows: ElementReader, matrix: Variable, batch: Index) -> Variab
     return left
 
 
-def _core(var: Variable) -> Op:
-    return getattr(var.owner.op, "core_op", var.owner.op)
-
-
 def _entry_by_entry(
     rows: ElementReader, var: Variable, index: Index, axes: Iterable[int]
 ) -> Expr | None:
@@ -226,12 +223,12 @@ def _entry_by_entry(
 
 def cholesky(rows: ElementReader, var: Variable, index: Index) -> Expr:
     chosen = _entry_by_entry(rows, var, index, range(len(index) - 2, len(index)))
-    return chosen or _cholesky(rows, var, _core(var), index)
+    return chosen or _cholesky(rows, var, op_of(var), index)
 
 
 def solve_triangular(rows: ElementReader, var: Variable, index: Index) -> Expr:
-    chosen = _entry_by_entry(rows, var, index, [len(index) - _core(var).b_ndim])
-    return chosen or _solve(rows, var, _core(var), index)
+    chosen = _entry_by_entry(rows, var, index, [len(index) - op_of(var).b_ndim])
+    return chosen or _solve(rows, var, op_of(var), index)
 
 
 def _cholesky(rows: ElementReader, var: Variable, op: Op, index: Any) -> Expr:

@@ -14,6 +14,7 @@ from pytensor.tensor.math import Sum
 
 from pointfit.model.evaluation.evaluator import Evaluator, through, value_inputs
 from pointfit.model.evaluation.operations import is_product, reduced_axes
+from pointfit.model.ops import kind_of, op_of, unpadded
 
 SMALL_MATRIX = 6  # rows, up to which a factorisation is written out
 
@@ -29,21 +30,10 @@ class Factorised(NamedTuple):
 
 
 def node_of(var: Variable | None, kind: type) -> Apply | None:
-    """The node behind `var`, if it has this Op: batched, elementwise or plain."""
-    node = None if var is None else through(var).owner
-    if node is None:
+    """The node behind `var`, past any renamings and inner graphs, if it has this Op."""
+    if var is None or kind_of(var := through(var)) is not kind:
         return None
-    op = (
-        node.op.scalar_op if isinstance(node.op, Elemwise) else getattr(node.op, "core_op", node.op)
-    )
-    return node if type(op) is kind else None
-
-
-def without_padding(var: Variable) -> Variable:
-    """Without the leading axes that broadcasting gave it."""
-    while (node := node_of(var, DimShuffle)) and node.op.is_left_expand_dims:
-        var = node.inputs[0]
-    return through(var)
+    return var.owner
 
 
 def unshuffled(var: Variable) -> Variable:
@@ -53,8 +43,8 @@ def unshuffled(var: Variable) -> Variable:
 
 
 def lower_factor(var: Variable) -> Variable | None:
-    node = node_of(without_padding(var), Cholesky)
-    return node.outputs[0] if node and getattr(node.op, "core_op", node.op).lower else None
+    node = node_of(unpadded(var, through), Cholesky)
+    return node.outputs[0] if node and op_of(node.out).lower else None
 
 
 def _along_last(var: Variable | None, kind: type) -> Variable | None:
@@ -85,7 +75,7 @@ def _form(var: Variable, values: Evaluator) -> tuple[Variable, Variable] | None:
     solve = square and node_of(square.inputs[0], SolveTriangular)
     if not solve:
         return None
-    op, factor = getattr(solve.op, "core_op", solve.op), lower_factor(solve.inputs[0])
+    op, factor = op_of(solve.out), lower_factor(solve.inputs[0])
     is_plain = op.lower and op.b_ndim == 1 and not op.unit_diagonal
     return (factor, solve.inputs[1]) if is_plain and factor is not None else None
 
@@ -136,7 +126,7 @@ def gram_factor(var: Variable, values: Evaluator) -> Variable | None:
     """A, if `var` is the single large matrix A @ A.T."""
     if var.owner is None or not is_product(var.owner.op):
         return None
-    left, right = map(without_padding, var.owner.inputs)
+    left, right = (unpadded(own, through) for own in var.owner.inputs)
     for factor, other in ((left, right), (right, left)):
         node = node_of(other, DimShuffle)
         if node and node.op.new_order == (1, 0) and through(node.inputs[0]) is factor:

@@ -6,7 +6,8 @@ import math
 import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph.basic import Constant, Variable, equal_computations
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
+
+from pointfit.model.ops import kind_of, unpadded
 
 _OPERATORS: dict[type, type] = {
     ast.Add: ps.Add,
@@ -17,13 +18,6 @@ _OPERATORS: dict[type, type] = {
     ast.USub: ps.Neg,
 }
 _NUMBERS = {"pi": math.pi, "root2": math.sqrt(2), "log2": math.log(2), "minus_inf": -math.inf}
-
-
-def unpadded(var: Variable) -> Variable:
-    """The variable without the leading axes that broadcasting gave it."""
-    while var.owner and isinstance(var.owner.op, DimShuffle) and var.owner.op.is_left_expand_dims:
-        var = var.owner.inputs[0]
-    return var
 
 
 class Pattern:
@@ -57,9 +51,7 @@ class Pattern:
             return first is var or equal_computations([first], [var])
         (kind, operands), node = _operation(tree), var.owner
         return (
-            node is not None
-            and isinstance(node.op, Elemwise)
-            and type(node.op.scalar_op) is kind
+            kind_of(var) is kind
             and len(node.inputs) == len(operands)
             and all(self._fits(*pair, bound) for pair in zip(operands, node.inputs, strict=True))
         )

@@ -19,6 +19,7 @@ from pointfit.algebra.kernel import compile_program
 from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.lowering.rows import Each, Index
 from pointfit.model.lowering.rules import Lowering
+from pointfit.model.ops import op_of
 from pointfit.numerics.types import Array
 
 type Span = frozenset[tuple[int, ...]]  # each statistic is a product of numbered data formulas
@@ -42,7 +43,7 @@ class StatisticsReader(Lowering):
             return super()._lower(var, index)
         if not any(isinstance(entry, Each) for entry in index):
             return as_condition(self._opaque()) if var.dtype == "bool" else self._opaque()
-        op = getattr(var.owner.op, "core_op", var.owner.op) if var.owner else None
+        op = var.owner and op_of(var)
         if isinstance(op, SolveTriangular):
             (matrix, right), axis = var.owner.inputs, len(index) - op.b_ndim
             *batch, size, _ = self.values.shape(matrix)

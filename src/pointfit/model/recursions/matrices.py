@@ -17,6 +17,7 @@ from pointfit.algebra.expression import ONE, ZERO, Expr, constant
 from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.lowering.elements import ElementReader, Rule
 from pointfit.model.lowering.rows import Each, Index
+from pointfit.model.ops import op_of
 
 type Table = list[list[Expr]]
 
@@ -61,7 +62,7 @@ def _table(rows: ElementReader, var: Variable, batch: Index, ndim: int = 2) -> T
 
 
 def _solve(rows: ElementReader, var: Variable, batch: Index) -> Table:
-    op = getattr(var.owner.op, "core_op", var.owner.op)
+    op = op_of(var)
     matrix = _table(rows, var.owner.inputs[0], batch)
     right, each = _table(rows, var.owner.inputs[1], batch, op.b_ndim), range(len(matrix))
     kind = "factor" if type(op) is CholeskySolve else op.assume_a
@@ -111,7 +112,7 @@ def _rule(whole: Callable[[ElementReader, Variable, Index], Table], ndim: int | 
     """One entry of a result with `ndim` axes of its own, or as many as its right-hand side."""
 
     def rule(rows: ElementReader, var: Variable, index: Index) -> Expr:
-        op = getattr(var.owner.op, "core_op", var.owner.op)
+        op = op_of(var)
         first = len(index) - (op.b_ndim if ndim is None else ndim)
         entry = [0, 0]
         for axis, own in enumerate(index[first:], first):

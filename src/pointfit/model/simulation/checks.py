@@ -9,13 +9,13 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.basic import MakeVector, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.math import All
 
+import pointfit.tolerances as tol
 from pointfit.model.evaluation.evaluator import through, value_inputs
 from pointfit.numerics.types import Array
 
 _DRAWS = 2000  # over all rows; enough to show an error of a fifth of a standard deviation
 _FEWEST_DRAWS = 100
 _MOST_VALUES = 500_000  # in those draws, since a long vector is slow to draw
-_SIGNIFICANT = 8.0  # standard errors, which chance does not reach even with some skewness
 _SETTLED = 30  # draws that must share the variance, or it says little about the error of a mean
 
 
@@ -55,10 +55,10 @@ def contradicts_mean(draws: Array, means: Array, is_angle: bool) -> bool:
     """
     gaps, count = draws - means.astype(float), draws.shape[0] * draws.shape[1]
     if is_angle:
-        if np.cos(gaps).mean() < -_SIGNIFICANT / np.sqrt(count):  # the opposite direction
+        if np.cos(gaps).mean() < -tol.CONTRADICTED_MEAN / np.sqrt(count):  # the opposite direction
             return True
         gaps = np.sin(gaps)
     squares = np.square(gaps - gaps[0] - (gaps - gaps[0]).mean(0))
     effective = np.square(squares.sum((0, 1))) / np.square(squares).sum((0, 1))
-    is_far = np.abs(gaps.mean((0, 1))) > _SIGNIFICANT * gaps.std((0, 1)) / np.sqrt(count)
+    is_far = np.abs(gaps.mean((0, 1))) > tol.CONTRADICTED_MEAN * gaps.std((0, 1)) / np.sqrt(count)
     return bool(np.any(is_far & (effective > min(_SETTLED, count / 5))))

@@ -16,6 +16,7 @@ from pytensor.tensor.random.type import RandomType
 from pointfit.model.axes.axis_map import AxisClass, AxisMap, reachable
 from pointfit.model.axes.axis_rules import Axis, AxisFlow, ndim
 from pointfit.model.building import building
+from pointfit.model.ops import op_of
 from pointfit.model.rewrites import remade
 
 
@@ -135,7 +136,7 @@ def with_row_wise_factors(graph: Variable) -> Variable:
     """The Q of a thin QR as `X @ inv(R)`, in which R is a statistic and each row its own."""
 
     def swap(old: Variable, new: Variable) -> Variable:
-        op = getattr(new.owner.op, "core_op", new.owner.op)
+        op = op_of(new)
         if isinstance(op, QR) and op.mode == "economic" and not op.pivoting and new.index == 0:
             return new.owner.inputs[0] @ pt.linalg.inv(new.owner.outputs[1])
         return new

@@ -8,6 +8,7 @@ import xarray as xr
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
+import pointfit.tolerances as tol
 from pointfit.errors import ModelError, listing
 from pointfit.model.axes.axis_map import axis_map
 from pointfit.model.axes.axis_rules import Axis
@@ -18,8 +19,6 @@ from pointfit.model.inputs.indices import index_arrays
 from pointfit.model.inputs.new_data import data_by_name, describe, is_uniform
 from pointfit.model.simulation.new_rows import NewRows
 from pointfit.numerics.types import Array
-
-_SAME = 1e-6  # of a column's range: as closely as an ODE solver repeats itself on another grid
 
 
 class NewTable:
@@ -217,7 +216,9 @@ class ChangedTable(NewTable):
 def _close(a: Array, b: Array, scale: Array) -> Array:
     """For each row."""
     finite = np.asarray(scale, float)[np.isfinite(scale)]
-    same = np.isclose(a, b, 1e-9, _SAME * (np.ptp(finite) if finite.size else 0), equal_nan=True)
+    same = np.isclose(
+        a, b, 1e-9, tol.SAME_PREDICTION * (np.ptp(finite) if finite.size else 0), equal_nan=True
+    )
     return same.reshape(len(same), -1).all(1)
 
 

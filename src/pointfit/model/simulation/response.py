@@ -14,6 +14,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.random.type import RandomType
 
+import pointfit.tolerances as tol
 from pointfit.errors import ModelError
 from pointfit.model.building import building
 from pointfit.model.evaluation.operations import passes_through
@@ -29,7 +30,6 @@ _PILOT, _MOMENT_DRAWS = 21, 2000
 _MOST_COUNTS = 2000  # to each side of the median, in a sum over a discrete distribution
 _SPACINGS, _REACH = (0.16, 0.05), 7.0  # of the trapezoid rule in arcsinh(z), tried in turn
 _NEGLIGIBLE = 1e-13  # share of a second moment that ends a sum
-_WHOLE = 1e-6  # by which a rule's probabilities may miss 1
 _REFINABLE = 1e-2  # a larger miss is an atom or an edge, which a finer rule would not mend
 
 
@@ -95,9 +95,9 @@ class Response:
         sums = np.zeros((3, *centre.shape))
         for spacing in () if self.support_axes else _SPACINGS[: 1 if self.is_discrete else None]:
             sums = self._sums(pilot, spacing)
-            if not _WHOLE < np.abs(sums[0] - 1).max() < _REFINABLE:
+            if not tol.WHOLE_MASS < np.abs(sums[0] - 1).max() < _REFINABLE:
                 break
-        if (is_drawn := ~(np.abs(sums[0] - 1) < _WHOLE)).any():
+        if (is_drawn := ~(np.abs(sums[0] - 1) < tol.WHOLE_MASS)).any():
             drawn = np.zeros_like(sums)
             for block in self.draws(_MOMENT_DRAWS, rng):
                 drawn += [np.sum((block - centre * 1.0) ** k, axis=0) for k in range(3)]
