@@ -191,7 +191,6 @@ SAME_MASS = 1e-7  # nats for each effect; above the rounding of a log-determinan
 NULL_PRECISION = 1e-13  # eigenvalue, as a share of the largest entry, that leaves effects free
 NEGLIGIBLE_SLOPE = 1e-6  # a slope or singular value, as a share of the largest, that is none
 UNMOVED_MEAN = 1e-9  # relative change of a mean that is only the rounding of terms that cancel
-STILL_QUADRATIC = 1e-9  # third difference of a log density, as a share of it, that is only rounding
 PINNED = 1e-6  # share of the response's spread by which an aliased column may move the mean
 SAME_ROW = 1e-7  # relative change of a row's density that another order of operations may cause
 
@@ -224,6 +223,7 @@ LEFT_BY_LAGS = 0.5  # share of a covariate's residual variance, below which the 
 EVIDENCE_OF_LAGS = 30.0  # nats; the best 3 of 2,000 unrelated lags gain about 17, and rarely 25
 FULLY_EXPLAINED = 1e-12  # share of a sum of squares that is only rounding
 ENOUGH_UNITS = 50  # series or steps, from which a sandwich's errors are low by only a few percent
+SETTLED_SERIES = 1e-11  # relative change of a simulated series in a sweep that is its last
 SAME_STEP_DENSITY = 1e-9  # relative change in a step's density once the later steps are drawn
 
 # Differential equations: the relative error of one step of the solver.

@@ -5,8 +5,10 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
+from scipy import signal, stats
 
 import pointfit as pf
+from pointfit.model.simulation import series
 
 
 def autoregression(a, b, count, rng):
@@ -57,3 +59,27 @@ def test_another_part_of_the_same_container_is_a_covariate():
     fits = regression(lambda y: (y[:8], y[8:])), regression(lambda y: (SERIES[:8], SERIES[8:]))
     first, second = (pf.bootstrap(fit, 5, "parametric", random_seed=0).draws["b"] for fit in fits)
     assert_allclose(first, second)
+
+
+def test_a_long_series_takes_fewer_sweeps_than_steps_and_has_the_right_innovations(monkeypatch):
+    long = signal.lfilter([1], [1, -0.8], np.random.default_rng(0).normal(size=4000))
+    with pm.Model():
+        y = pm.Data("series", long)
+        pm.Normal("y", pm.Flat("rho") * y[:-1], pm.HalfFlat("sigma"), observed=y[1:])
+        fit = pf.fit()
+    calls, drawn = [], series.drawn
+    monkeypatch.setattr(series, "drawn", lambda *given: calls.append(1) or drawn(*given))
+    new = pf.simulate(fit, 3)["y"].to_numpy()
+    shocks = (new[:, 1:] - float(fit.estimate["rho"]) * new[:, :-1]) / float(fit.estimate["sigma"])
+    assert len(calls) < 1000 and stats.kstest(shocks.ravel(), "norm").pvalue > 0.01
+    others = [shocks[1], new[0, :-1], long[1:-1]]
+    assert np.abs(np.corrcoef(shocks[0], others)[0, 1:]).max() < 0.05
+
+
+def test_a_long_series_that_reads_ahead_is_refused():
+    with pm.Model():
+        y = pm.Data("series", np.random.default_rng(0).normal(size=300))
+        pm.Normal("y", pm.Flat("rho") * (y[:-2] + y[2:]), 1, observed=y[1:-1])
+        fit = pf.fit()
+    with pytest.raises(pf.ModelError, match="read later rows"):
+        pf.simulate(fit)

@@ -5,6 +5,7 @@ earlier ones explain is left out. Whatever depends on that choice is then report
 """
 
 import numpy as np
+from pytensor.graph.basic import Variable
 from scipy import linalg
 
 import pointfit.tolerances as tol
@@ -12,6 +13,18 @@ from pointfit.diagnose.roles import mean_predictors
 from pointfit.numerics.types import Array, dense
 from pointfit.objective.problem import Problem
 from pointfit.terms.base import LARGEST_DENSE
+
+
+def design_sums(
+    problem: Problem, predictors: list[Variable], x: Array, coordinates: Array
+) -> tuple[Array, Array, int]:
+    """X'X, the sums of X's columns and its number of rows, for these linear predictors' design."""
+    products, sums, rows = np.zeros((len(coordinates),) * 2), np.zeros(len(coordinates)), 0
+    for predictor in predictors:
+        design = problem.term(predictor).jacobian(x)[:, coordinates]
+        products += dense(design.T @ design)
+        sums, rows = sums + design.sum(0), rows + design.shape[0]
+    return products, sums, rows
 
 
 def _cross_products(problem: Problem) -> tuple[Array, Array] | None:
@@ -23,9 +36,9 @@ def _cross_products(problem: Problem) -> tuple[Array, Array] | None:
     found = mean_predictors(problem, effects, names).values()
     if {name for chosen, _ in found for name in chosen} != set(names):
         return None
-    x = parameters.generic_points(1)[0]
-    designs = [problem.term(predictor).jacobian(x)[:, own] for _, predictor in found]
-    products = np.sum([dense(X.T @ X) for X in designs], 0) / sum(X.shape[0] for X in designs)
+    predictors = [predictor for _, predictor in found]
+    products, _, rows = design_sums(problem, predictors, parameters.generic_points(1)[0], own)
+    products /= rows
     if not np.isfinite(products).all():
         return None
     scale = np.sqrt(np.where(products.diagonal() > 0, products.diagonal(), 1))

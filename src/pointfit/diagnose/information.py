@@ -1,10 +1,9 @@
 """Covariances that do not come from the curvature at the maximum."""
 
 import numpy as np
-from scipy import sparse
 
 from pointfit.diagnose.solution import Solution
-from pointfit.numerics.types import Array, dense, summing_matrix
+from pointfit.numerics.types import Array, dense, selecting_matrix
 from pointfit.objective.expectation import Expectation
 from pointfit.objective.problem import Problem
 from pointfit.terms.base import refuse_if_too_dense
@@ -63,7 +62,7 @@ def root_with_coefficients(solution: Solution) -> Array:
     problem, basis = solution.problem, covariance_root(solution)
     if not len(own := problem.parameters.coordinates(problem.reml_names)):
         return basis
-    picks = sparse.csr_array(summing_matrix(own, len(basis)).T)
+    picks = selecting_matrix(own, len(basis))
     root = np.linalg.cholesky(solution.covariance.conditional().covariance(picks))
     basis[own] = solution.covariance.root[own]
     return np.hstack([basis, picks.T @ root])

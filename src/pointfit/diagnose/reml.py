@@ -18,22 +18,15 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-import pointfit.tolerances as tol
 from pointfit.diagnose.roles import variance_parameters
 from pointfit.numerics.covariance import FactoredCovariance
-from pointfit.numerics.types import Array, Matrix, scale_rows, summing_matrix
+from pointfit.numerics.types import Array, Matrix, scale_rows, selecting_matrix, touches
+from pointfit.objective.importance import is_exact
 from pointfit.objective.problem import Problem
 from pointfit.terms.base import Term
 
 _STEP = 1e-3  # SE of a variance parameter, to each side, over which a variance is differenced
 _MOST_DEGREES = 1e8  # beyond which the slope of a variance is only rounding
-
-
-def touches(jacobian: Matrix, coordinates: Array) -> Array:
-    """Which rows depend on any of the coordinates."""
-    chosen = np.zeros(jacobian.shape[1])
-    chosen[coordinates] = 1
-    return np.asarray(abs(jacobian) @ chosen).ravel() > 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,13 +72,9 @@ class RemlCovariance(FactoredCovariance):
 
     @cached_property
     def is_gaussian(self) -> bool:
-        """Whether the joint density is quadratic in what is integrated, along a random line."""
-        step = self.conditional().draw(np.random.default_rng(0), 1)[0]
-        values = np.array(
-            [self.problem.unintegrated.value(self.x + k * step) for k in (-1, 0, 1, 2)]
-        )
-        with np.errstate(all="ignore"):
-            return bool(abs(np.diff(values, 3)[0]) < tol.STILL_QUADRATIC * (1 + abs(values[1])))
+        """Whether the joint density is Gaussian in all that is integrated."""
+        assert self.problem.integral is not None
+        return is_exact(self.problem.integral.laplace, self.x)
 
     def _image(self, jacobian: Matrix) -> Array:
         held, free = self._roots
@@ -149,7 +138,7 @@ def effective_df(problem: Problem, x: Array, given: FactoredCovariance) -> dict[
         parts = [part for part in joint.parts if part.name == name]
         own = np.intersect1d(latent, np.concatenate([part.term.depends for part in parts]))
         curvature = -joint.of_parts(parts).evaluate(x, 2, own).hessian
-        picks = sparse.csr_array(summing_matrix(own, len(x)).T)
+        picks = selecting_matrix(own, len(x))
         found[name] = max(found[name] - _trace(given, picks, curvature), 0.0)
     return found
 

@@ -13,7 +13,7 @@ from pointfit.diagnose.reml import RemlCovariance
 from pointfit.numerics.covariance import FactoredCovariance
 from pointfit.numerics.newton import is_quadratic, trust_region_newton
 from pointfit.numerics.quadratic import SparseQuadraticModel
-from pointfit.numerics.types import Array, Matrix
+from pointfit.numerics.types import Array, Matrix, touches
 from pointfit.objective.problem import Problem
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.maximum import Maximum
@@ -200,9 +200,8 @@ class Solution:
         """Rows that would move if the breakpoints let them, and cannot while they hold."""
         if not len(self._held):
             return np.zeros(len(se), bool)
-        touches = np.asarray(abs(jacobian[:, self._held]).sum(1)).ravel() > 0
         bound = np.linalg.norm(abs(jacobian) @ np.abs(self.covariance.root), axis=1)
-        return touches & (se <= 1e-8 * bound) & (not self.maximum.exact_fit)
+        return touches(jacobian, self._held) & (se <= 1e-8 * bound) & (not self.maximum.exact_fit)
 
     def variable(self, name: str, covariance: FactoredCovariance | None = None) -> Reading:
         """`read`, with what only free variables have: ties, and signs that are not forced."""

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, sparse
+from scipy import linalg
 
 import pointfit.tolerances as tol
-from pointfit.diagnose.aliasing import level_steps
+from pointfit.diagnose.aliasing import design_sums, level_steps
 from pointfit.diagnose.reml import effect_names
 from pointfit.diagnose.roles import coefficient_candidates, mean_predictors
 from pointfit.diagnose.solution import Solution
@@ -19,7 +19,7 @@ from pointfit.inference.hypotheses import wald
 from pointfit.inference.quantities import Quantity
 from pointfit.inference.uncertainty import Uncertainty
 from pointfit.model.formula.design import DESIGNS
-from pointfit.numerics.types import Array, dense
+from pointfit.numerics.types import Array, selecting_matrix
 from pointfit.objective.assembly import factory_for
 from pointfit.optimize.progress import progress
 from pointfit.result import Fit
@@ -51,11 +51,7 @@ class _Design:
         self.estimated = np.setdiff1d(estimated, self.left_out)
         self.coordinates = own = np.intersect1d(own, self.estimated)
         refuse_if_too_dense(len(own))
-        self.products, self.sums, self.rows = np.zeros((len(own),) * 2), np.zeros(len(own)), 0.0
-        for predictor in self.predictors:
-            slopes = problem.term(predictor).jacobian(solution.x)[:, own]
-            self.products += dense(slopes.T @ slopes)
-            self.sums, self.rows = self.sums + slopes.sum(0), self.rows + slopes.shape[0]
+        self.products, self.sums, self.rows = design_sums(problem, self.predictors, solution.x, own)
 
     def constant_in(self, coordinates: Array) -> Array | None:
         """The values of these coefficients that add a constant to the predictor, if any do."""
@@ -117,7 +113,7 @@ def _hypothesis(design: _Design, term: _ModelTerm, containing: Array) -> Array:
     """
     solution, count = design.solution, len(term.coordinates)
     own = np.concatenate([term.coordinates, containing])
-    picks = sparse.eye_array(len(solution.x), format="csr")[own]
+    picks = selecting_matrix(own, len(solution.x))
     if is_reml := bool(solution.problem.reml_names and np.isin(own, design.coordinates).all()):
         at = np.searchsorted(design.coordinates, own)
         spread = _inverse(design.products)[np.ix_(at, at)]

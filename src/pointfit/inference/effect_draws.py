@@ -9,13 +9,12 @@ traversal, and the rest move the mode of their nearest anchor linearly.
 from dataclasses import replace
 
 import numpy as np
-from scipy import sparse
 
 import pointfit.tolerances as tol
 from pointfit.diagnose.information import root_with_coefficients
 from pointfit.diagnose.solution import Solution
 from pointfit.numerics.covariance import FactoredCovariance
-from pointfit.numerics.types import Array, summing_matrix
+from pointfit.numerics.types import Array, selecting_matrix
 from pointfit.objective.laplace import LaplaceMarginal
 
 _ANCHORS = 8, 400  # at least and at most
@@ -52,7 +51,7 @@ def _own_root(solution: Solution) -> tuple[Array, Array]:
 def _sensitivities(solution: Solution, latent: LaplaceMarginal) -> Array:
     """How fast each coordinate changes the effects' log variances, or their modes' slopes in SE."""
     x, (root, outer) = solution.x, _own_root(solution)
-    picks = sparse.csr_array(summing_matrix(latent.coordinates, len(x)).T)
+    picks = selecting_matrix(latent.coordinates, len(x))
     probes = root @ np.random.default_rng(0).standard_normal((root.shape[1], _PROBES)) / _PROBES
     centre = latent.covariance(x, probes)
     variances, found = centre.conditional().variances(picks), np.zeros(len(outer))

@@ -13,18 +13,18 @@ from scipy import sparse
 
 import pointfit.tolerances as tol
 from pointfit.diagnose.information import root_with_coefficients
-from pointfit.diagnose.reml import effect_names, touches
+from pointfit.diagnose.reml import effect_names
 from pointfit.diagnose.sandwich import PartialCovariance, is_blind, null_space
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError, listing
 from pointfit.inference.leave_out import LeaveOut
 from pointfit.inference.refits import Refits, can_batch
 from pointfit.numerics.covariance import FactoredCovariance
-from pointfit.numerics.types import Array, Matrix, dense
+from pointfit.numerics.types import Array, Matrix, dense, touches
 from pointfit.terms.base import Term
 
 _FIRST_BATCH = 4  # units that are always refitted
-_FEW = 20  # units, up to which all are
+_FEW = 20  # units, up to which all are refitted
 _CHEAP_ROWS = 400_000  # rows times units, up to which refits in one batch cost about a fit
 _LARGEST_BATCH = 2_000_000  # weights that are held at once
 _MOST_BLIND_REFITS = 500  # units, if there is no prediction and all must be refitted
@@ -42,6 +42,7 @@ class Changes(NamedTuple):
 
 
 def _names(solution: Solution) -> list[str]:
+    """The variables that are estimated, as opposed to effects."""
     return solution.problem.reml_names + solution.problem.visible
 
 
@@ -86,6 +87,7 @@ def _predicted(units: LeaveOut, x: Array, basis: Array) -> tuple[Array, Array, A
 
 
 def _natural(solution: Solution, refits: Refits) -> Array:
+    """A row of natural values for each refit; NaN for one that it does not determine."""
     terms = _terms(solution)
     values = np.hstack([term.rows_of_many(refits.x) for term in terms])
     for i, degeneracy in refits.irregular.items():
@@ -98,6 +100,17 @@ def _along(solution: Solution, steps: Array, basis: Array) -> Array:
     """The natural values at the ends of the steps, a few at a time."""
     blocks = np.array_split(steps, 1 + steps.shape[0] * len(basis) // _LARGEST_BATCH)
     return np.vstack([_natural(solution, Refits(solution.x + own @ basis.T, [])) for own in blocks])
+
+
+def _refitted(solution: Solution, units: LeaveOut, chosen: Array) -> Array:
+    """The natural values without each of the chosen units."""
+    found, blocks = [], min(1 + len(chosen) * units.rows // _LARGEST_BATCH, len(chosen))
+    for some in np.array_split(chosen, blocks):
+        refits = units.refit(some)
+        if len(failed := some[np.equal(refits.statuses, "failed")]):
+            raise ModelError(f"No maximum was found without {listing(units.labels[failed])}.")
+        found.append(_natural(solution, refits))
+    return np.vstack(found)
 
 
 def changes(solution: Solution, cluster: object, each_matters: bool = False) -> Changes:
@@ -123,24 +136,18 @@ def changes(solution: Solution, cluster: object, each_matters: bool = False) -> 
     order = np.argsort(-np.where(is_weak, np.inf, sizes(found)), kind="stable")
     done, batch = 0, batch + int(is_weak.sum())
     while done < len(order):
-        own = order[done : done + batch]
-        predicted = found[own]
-        for some in np.array_split(own, min(1 + len(own) * units.rows // _LARGEST_BATCH, len(own))):
-            refits = units.refit(some)
-            if failed := [i for i, s in zip(some, refits.statuses, strict=True) if s == "failed"]:
-                raise ModelError(f"No maximum was found without {listing(units.labels[failed])}.")
-            found[some] = _natural(solution, refits) - estimate
-        done, batch = done + len(own), 2 * batch
+        own, done, batch = order[done : done + batch], done + batch, 2 * batch
+        predicted, found[own] = found[own], _refitted(solution, units, own) - estimate
         # The smaller half of the batch is the guide to those that are smaller still.
         last = slice(-max(min(len(own) // 2, int(np.sum(~is_weak[own]))), 1), None)
         errors = np.abs(found[own] - predicted)[last]
         exact, missed = sizes(found[own][last]), sizes(errors)
         squares = np.square(sizes(found)) * units.copies
+        # The relative miss, times the share of the sum of squares that is still only predicted.
         rest = squares[order[done:]].sum()
         is_done = missed @ exact * rest <= tol.JACKKNIFE_ERROR * (exact @ exact) * squares.sum()
-        if each_matters:
-            is_done &= not (errors > tol.INFLUENCE_ERROR * np.fmax.reduce(np.abs(found))).any()
-        if is_done:
+        largest = np.fmax.reduce(np.abs(found))
+        if is_done and not (each_matters and (errors > tol.INFLUENCE_ERROR * largest).any()):
             break
     found[:, is_blind(slopes, blind)] = np.nan
     return Changes(found, labels, units)

@@ -38,7 +38,10 @@ _STEP = 1e-4  # of a covariate's spread, to each side, over which a slope is dif
 
 
 class _Averages:
-    """The mean of the response when some covariates are changed in the fitted rows."""
+    """The mean of the response when some covariates are changed in the fitted rows.
+
+    `first` is one such change. Any other sets the same covariates, and so shares its graph.
+    """
 
     def __init__(
         self,
@@ -92,6 +95,7 @@ class _Averages:
 
 
 def _levels(covariate: Covariate, given: object) -> dict[str, object]:
+    """The values to set, by label: those `given`, or else all that the covariate has."""
     if given is None and covariate.levels is not None:
         return covariate.levels
     values = np.unique(covariate.values) if given is None else np.ravel(np.array(given, object))
@@ -158,10 +162,8 @@ def marginal_means(
         covariates = Covariates(solution.problem)
         cells = _cells(covariates, by)
         first = next(iter(cells.values()))
-        if (
-            len(cells) * (size := sum(map(np.size, covariates.changed(first).values())))
-            > _MOST_VALUES
-        ):
+        size = sum(map(np.size, covariates.changed(first).values()))
+        if len(cells) * size > _MOST_VALUES:
             raise ModelError(
                 f"With so many rows, `by` can give at most {_MOST_VALUES // size} values at a time."
             )
@@ -245,6 +247,7 @@ def marginal_effects(
 def _effects(
     solution: Solution, covariates: Covariates, covariate: Covariate, response: str | None
 ) -> list[Quantity]:
+    """Differences from a `base` value, times a `factor` that makes a slope of a small one."""
     name = covariate.name
     if covariate.levels is None:
         values = covariate.values.astype(float)

@@ -36,6 +36,7 @@ def _labelled(
 
 
 def _is_summed(problem: Problem) -> bool:
+    """Whether any discrete unknowns were summed out."""
     return any(problem.graph.unknowns[name].is_discrete for name in problem.integrated_names)
 
 
@@ -51,7 +52,7 @@ def _simulated_moments(solution: Solution, name: str) -> tuple[Array, Array]:
     return y + first, second - first**2
 
 
-def _marginal(solution: Solution, name: str, kind: str, rng: np.random.Generator) -> Array:
+def _by_simulation(solution: Solution, name: str, kind: str, rng: np.random.Generator) -> Array:
     """Discrete unknowns that were summed out have no values, so the residuals are simulated."""
     y = solution.problem.binding.responses[name]
     if kind == "quantile":
@@ -93,7 +94,7 @@ def residuals(fit: Fit, kind: str = "quantile", random_seed: Seed = None) -> xr.
     with progress("Residuals", True):
         if _is_summed(problem):
             return _labelled(
-                problem, {n: _marginal(solution, n, kind, rng) for n in problem.graph.observed}
+                problem, {n: _by_simulation(solution, n, kind, rng) for n in problem.graph.observed}
             )
         if kind == "quantile" and effect_names(problem):
             # Modes follow their rows too closely. A draw from the effects' conditional

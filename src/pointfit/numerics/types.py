@@ -62,3 +62,15 @@ def summing_matrix(groups: Array, count: int) -> Matrix:
     """The sparse matrix that adds up rows by group."""
     size = len(groups)
     return sparse.csc_array((np.ones(size), groups, np.arange(size + 1)), shape=(count, size))
+
+
+def selecting_matrix(coordinates: Array, size: int) -> Matrix:
+    """The sparse matrix whose rows pick these coordinates from a vector."""
+    return sparse.csr_array(summing_matrix(coordinates, size).T)
+
+
+def touches(jacobian: Matrix, coordinates: Array) -> Array:
+    """Which rows depend on any of the coordinates."""
+    chosen = np.zeros(jacobian.shape[1])
+    chosen[coordinates] = 1
+    return np.asarray(abs(jacobian) @ chosen).ravel() > 0

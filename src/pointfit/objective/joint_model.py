@@ -18,8 +18,9 @@ from pointfit.model.facts.support import declared_bounds
 from pointfit.model.inputs.binding import Binding, order_free_sum
 from pointfit.model.inputs.containers import whole_numbers
 from pointfit.model.parameters import Parameters
-from pointfit.model.simulation.feedback import Feedback, drawn, unchanging
+from pointfit.model.simulation.feedback import Feedback
 from pointfit.model.simulation.forecast import without_histories
+from pointfit.model.simulation.series import drawn, unchanging
 from pointfit.model.structure import ModelGraph
 from pointfit.numerics.types import Array
 from pointfit.objective.assembly import Assembly, assemble_joint, factory_for
@@ -225,7 +226,7 @@ class JointModel:
         self.require_in_memory("Simulating new responses")
         if (feedback := self._checked_feedback(x)).places:
             point = self.parameters.values(x)
-            return feedback.simulate(
+            return feedback.sampler.simulate(
                 {var: value for var, value in point.items() if var not in self.binding.inputs}, rng
             )
         observed = self.graph.observed
