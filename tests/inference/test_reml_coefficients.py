@@ -44,6 +44,19 @@ def test_binary_coefficients_maximise_the_marginal_likelihood(tmp_path):
     assert_allclose(pf.derive(pf.load(tmp_path / "fit.nc", model), "b")["se"], fit.se["b"], 1e-3)
 
 
+def test_a_repeated_column_changes_nothing_in_a_binary_model():
+    fits = []
+    for design in (X, np.c_[X, 0.3 * X[:, 1]]):
+        with pm.Model():
+            logit = design @ pm.Flat("b", shape=design.shape[1])
+            u = pm.Normal("u", 0, pm.HalfFlat("tau"), shape=80)
+            pm.Bernoulli("y", logit_p=logit + u[GROUP], observed=BINARY)
+            fits.append(pf.fit(reml=True))
+    found = pf.derive(fits[1], lambda b: b[1] + 0.3 * b[2])[["estimate", "se"]]
+    assert_allclose(found, [[fits[0].estimate["b"][1], fits[0].se["b"][1]]], 1e-3)
+    assert np.isnan(fits[1].se["b"][1:]).all()
+
+
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
 def test_a_repeated_column_leaves_what_least_squares_determines(unit):
     x, y = CELLS["x"].to_numpy(), unit * CELLS["y"].to_numpy()

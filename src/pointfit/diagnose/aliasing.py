@@ -14,6 +14,8 @@ from pointfit.numerics.types import Array, dense
 from pointfit.objective.problem import Problem
 from pointfit.terms.base import LARGEST_DENSE
 
+_LONG_STEP = 100.0  # times the response's spread, so that a column with a small part in it shows
+
 
 def design_sums(
     problem: Problem, predictors: list[Variable], x: Array, coordinates: Array
@@ -77,5 +79,5 @@ def level_steps(problem: Problem) -> Array:
     steps = np.zeros((out.sum(), problem.parameters.size))
     steps[:, own[out]] = np.eye(out.sum())
     steps[:, own[~out]] = -linalg.solve(products[~out][:, ~out], products[~out][:, out]).T
-    steps[:, own] *= _response_size(problem) / scale
+    steps[:, own] *= _LONG_STEP * _response_size(problem) / scale
     return steps

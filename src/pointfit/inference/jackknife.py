@@ -24,7 +24,7 @@ from pointfit.numerics.types import Array, Matrix, dense, touches
 from pointfit.terms.base import Term
 
 _FIRST_BATCH = 4  # units that are always refitted
-_FEW = 20  # units, up to which all are refitted
+_FEW = 20  # units, up to which all are refitted one by one if the rows are few
 _CHEAP_ROWS = 400_000  # rows times units, up to which refits in one batch cost about a fit
 _LARGEST_BATCH = 2_000_000  # weights that are held at once
 _MOST_BLIND_REFITS = 500  # units, if there is no prediction and all must be refitted
@@ -127,7 +127,7 @@ def changes(solution: Solution, cluster: object, each_matters: bool = False) -> 
         return np.linalg.norm(np.nan_to_num(rows * per_se, posinf=0, neginf=0), axis=1)
 
     batch = max(_FIRST_BATCH, _CHEAP_ROWS // units.rows * can_batch(solution))
-    if len(units.copies) <= max(batch, _FEW):
+    if len(units.copies) <= max(batch, min(_FEW, _CHEAP_ROWS // units.rows)):
         found, blind = np.zeros((len(units.copies), len(labels))), np.zeros((basis.shape[1], 0))
         is_weak = np.ones(len(found), bool)  # with no prediction to trust
     else:

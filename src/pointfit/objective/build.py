@@ -66,7 +66,7 @@ def _pins(problem: JointModel) -> list[Part]:
     """
     parts = []
     for name, position, width in problem.request.aliased:
-        if name in problem.integrated_names:
+        if name in (*problem.integrated_names, *problem.request.coefficients):
             with building():
                 z = problem.graph.unknowns[name].value.ravel()[position] / width
                 density = -z * z / 2 - np.log(width * np.sqrt(2 * np.pi))

@@ -62,7 +62,11 @@ class Problem(JointModel):
         """With the coefficients left free, and any effects integrated by `rule` or by Laplace."""
         kept = tuple(name for name in self.integrated_names if name not in self.reml_names)
         return self.with_request(
-            integrate=kept, quadrature=None, rule=tuple(rule or Rule()), coefficient_rule=()
+            integrate=kept,
+            coefficients=tuple(self.reml_names),
+            quadrature=None,
+            rule=tuple(rule or Rule()),
+            coefficient_rule=(),
         )
 
     def plain_loglik(self, x: Array) -> float:
