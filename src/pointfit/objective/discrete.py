@@ -189,6 +189,10 @@ class DiscreteMarginal(Objective, Units):
         block = np.arange(values.shape[1]) % (size if self._is_split else 1)
         return values, self._by_block(x)[1], block
 
+    def parts_by_state(self) -> Iterator[tuple[list[Part], list[Array]]]:
+        """The terms in each state, with the block of each term's rows."""
+        return ((parts, np.split(self._blocks, self._ends)) for parts in self._parts)
+
     def _state_scores(
         self, x: Array, chances: Array, basis: Array | None
     ) -> Iterator[tuple[list[Part], Array, Array]]:
