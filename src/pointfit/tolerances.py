@@ -219,6 +219,7 @@ FEWEST_IN_A_COPY = 4  # the same, for an array that a filter reads, which is sus
 FEWEST_TURNS = 8  # from rising to falling or back, in a function that is no coincidence
 RESCALED_COPY = 1e-10  # 1 - correlation with the original, which may be in single precision
 ROUND_DIGITS = 5  # significant; two unrelated arrays may share values with so few
+NEARLY_ALL = 0.95  # share of a response's values that must be distinct, and of repeats that follow
 LEFT_BY_LAGS = 0.5  # share of a covariate's residual variance, below which the response sets it
 EVIDENCE_OF_LAGS = 30.0  # nats; the best 3 of 2,000 unrelated lags gain about 17, and rarely 25
 FULLY_EXPLAINED = 1e-12  # share of a sum of squares that is only rounding

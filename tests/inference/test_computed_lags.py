@@ -6,7 +6,7 @@ import pymc as pm
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from scipy import signal
+from scipy import signal, special, stats
 
 import pointfit as pf
 from pointfit.model.inputs.lags import follows_earlier
@@ -19,6 +19,7 @@ SUMMARIES = {
     "exponential average": lambda y: y.ewm(alpha=0.2).mean(),
     "mean so far": lambda y: y.expanding().mean(),
     "log of a weekly total": lambda y: np.log(20 + y.rolling(7, min_periods=1).sum()),
+    "running maximum": lambda y: (y + 0.0).rolling(3, min_periods=1).max(),
     "square": np.square,
     "threshold": lambda y: 1.0 * (y > y.median()),
     "seasonal": lambda y: 2 * y.shift(11, fill_value=0) + 1,
@@ -39,9 +40,9 @@ def test_summaries_of_earlier_responses_are_recognised(name, y):
     assert follows_earlier(SUMMARIES[name](y).to_numpy()[:-1], y.to_numpy()[1:])
 
 
-def test_a_lag_is_recognised_in_shuffled_rows_and_in_a_wide_panel():
-    y, order = SERIES.to_numpy(), np.random.default_rng(2).permutation(149)
-    assert follows_earlier(y[:-1][order], y[1:][order])
+def test_lags_are_recognised_in_panels_of_other_layouts():
+    by_time = np.random.default_rng(2).normal(size=1500)  # three waves of 500
+    assert follows_earlier(np.r_[np.zeros(500), by_time[:-500]], by_time)
     panel = COUNTS.to_numpy().reshape(15, 10)
     assert follows_earlier(np.log1p(panel[:, :-1]), panel[:, 1:])
 
@@ -76,4 +77,7 @@ def test_unrelated_columns_and_designs_are_not_taken_for_lags():
     assert not follows_earlier(firms[["year", "value"]].to_numpy(), firms["capital"].to_numpy())
     x, y = NOISE[1], NOISE[1] + NOISE[2] / 3
     assert not follows_earlier(x[np.argsort(y)], np.sort(y))
+    assert not follows_earlier(*special.ndtri(stats.rankdata([x, y], axis=1) / 151))
+    months = np.sort(rng.integers(800, 1200, 400))
+    assert not follows_earlier((months - rng.integers(1, 99, 400)) / 12, months / 12)
     assert not follows_earlier(np.minimum(y, 1), y)  # a row may read its own value

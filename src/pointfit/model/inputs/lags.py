@@ -22,7 +22,7 @@ from pointfit.numerics.types import Array
 
 LONGEST_LAG = 400  # rows; over a year of daily data
 _REACHES = (3, 7, 14, 30, 100, LONGEST_LAG)  # lags, tried in turn since each costs as many rows
-_SEARCHED = 5000  # rows of the response in which a covariate's values are sought
+_SEARCHED = 5000  # rows, from the end, in which repeats of the response's values are sought
 _COMPARED = 500  # rows, from the end, since a lag starts with padding
 _KEPT = (1.0, 0.75)  # shares of the rows; the rest may be where a panel's next series starts
 _LONGEST_CYCLE = 30  # rows, as of the alternatives in a choice or the visits of a patient
@@ -45,7 +45,7 @@ def follows_earlier(array: Array, response: Array, controls: Controls = tuple) -
         return True
     for read, every in _orders(array, response):
         y, columns = read(response), list(filter(_is_irregular, every))
-        if any(_repeats_other_rows(x, y) for x in columns):
+        if any(_repeats_earlier_rows(x, y) for x in columns):
             return True
         for lags in sorted({min(own, len(y) // 2) for own in _REACHES}):
             past = _Past(y, lags)
@@ -82,11 +82,21 @@ def precise_values(array: Array) -> Array:
         return values[np.abs(scaled - np.round(scaled)) > 1e-9]
 
 
-def _repeats_other_rows(x: Array, y: Array) -> bool:
-    """As a running maximum or median does, or a lag in rows that are out of order."""
-    values = precise_values(x[-_COMPARED:][x[-_COMPARED:] != y[-_COMPARED:]].astype(float))
-    found = np.isin(values, y[-_SEARCHED:]).sum()
-    return bool(found >= max(tol.FEWEST_CHANGES, len(values) / 2))
+def _repeats_earlier_rows(x: Array, y: Array) -> bool:
+    """As a running maximum or median does, or a lag in a panel of any layout.
+
+    Ages in months and normal scores also share values. The first have ties, and the second match
+    later rows as often as earlier ones.
+    """
+    x, y = x[-_SEARCHED:].astype(float), y[-_SEARCHED:]
+    values, source = np.unique(y, return_index=True)
+    if len(values) < tol.NEARLY_ALL * len(y):
+        return False
+    own = precise_values(x[x != y])
+    rows = np.flatnonzero(np.isin(x, own) & np.isin(x, values))
+    is_earlier = source[np.searchsorted(values, x[rows])] < rows
+    is_many = len(np.unique(x[rows])) >= max(tol.FEWEST_CHANGES, len(own) / 2)
+    return is_many and bool(is_earlier.mean() > tol.NEARLY_ALL)
 
 
 def _is_less(share: float, other: float, rows: float) -> bool:
