@@ -72,7 +72,8 @@ def pointwise_loglik(problem: Problem, points: Array) -> xr.Dataset:
     summed = problem.parameters.axes.keys() - set(problem.reported)
     if problem.request.weights is not None or summed:
         raise ModelError(
-            "Pointwise log-likelihoods are not available with weights or summed-out unknowns."
+            "Pointwise log-likelihoods are not available with weights or summed-out unknowns. "
+            'pf.compare(fits, loo="posterior") allows for both.'
         )
     graph, values, axes = problem.graph, {}, {}
     shapes = problem.binding.evaluator(problem.parameters.values(points[0]))

@@ -123,21 +123,20 @@ LEAVE_ONE_OUT = Method(
     (
         needs.in_memory,
         needs.regular,
-        needs.unweighted,
+        needs.true_likelihood,
         needs.no_effects,
-        needs.nothing_summed,
         needs.independent_rows,
     ),
-    "Compare by AIC.",
+    'Use loo="posterior", or compare by AIC.',
 )
 POSTERIOR_LEAVE_ONE_OUT = Method(
     LEAVE_ONE_OUT.subject,
-    (needs.in_memory, needs.unweighted, needs.nothing_summed, needs.independent_rows),
-    LEAVE_ONE_OUT.instead,
+    (needs.in_memory, needs.true_likelihood, needs.independent_rows),
+    "Compare by AIC.",
 )
 EVIDENCE = Method(
     "The evidence",
-    (needs.true_likelihood, needs.proper_priors, needs.whole_variables_fixed),
+    (needs.true_likelihood, needs.proper_priors, needs.density_of_fixed),
     "Change that, or use BIC from pf.compare.",
 )
 POSTERIOR_COMPARISON = Method("pf.compare_posterior", (needs.in_memory, needs.true_likelihood))

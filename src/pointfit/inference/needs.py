@@ -9,7 +9,9 @@ from collections.abc import Callable
 
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import listing
+from pointfit.inference.prior_mass import prior_potentials
 from pointfit.inference.propriety import improper_priors, posterior_mode
+from pointfit.model.structure import Declared, ModelGraph
 from pointfit.result import Fit
 
 type Need = Callable[[Fit], str | None]
@@ -170,20 +172,32 @@ def no_priors(fit: Fit) -> str | None:
 
 def proper_priors(fit: Fit) -> str | None:
     """Every prior integrates to one."""
-    if not (names := improper_priors(_solution(fit))):
+    problem = _solution(fit).problem
+    if not (names := improper_priors(_solution(fit), prior_potentials(problem))):
         return None
+    undeclared = set(names) & set(problem.graph.potential_sources) - set(problem.request.potentials)
     return (
         f"needs proper priors, and those of {listing(names)} are improper, dropped or not "
-        "normalised."
+        "normalised." + ' `potentials=` says whether a Potential is a "prior".' * bool(undeclared)
     )
 
 
-def whole_variables_fixed(fit: Fit) -> str | None:
-    """`fixed` holds only whole free variables."""
+def density_of_fixed(fit: Fit) -> str | None:
+    """`fixed` holds only free variables, or elements that have priors of their own."""
     problem = _solution(fit).problem
-    if set(problem.request.fixed) <= set(problem.graph.unknowns):
-        return None
-    return "allows only whole free variables in `fixed`."
+    graph = problem.graph
+    for label in problem.request.fixed:
+        own = graph.unknowns.get(name := problem.locate(label, "fixed")[0])
+        if own is None or not (label == name or _has_separate_elements(graph, own)):
+            return f"needs the prior density of `{label}` in `fixed`, which has none of its own."
+    return None
+
+
+def _has_separate_elements(graph: ModelGraph, own: Declared) -> bool:
+    if getattr(own.rv.owner.op, "ndim_supp", 1) or getattr(own.transform, "ndim_supp", 0):
+        return False
+    behind = graph.unknowns_behind([graph.log_jacobian(own.name)]) if own.transform else []
+    return set(behind) <= {own.name}
 
 
 def proper_posterior(fit: Fit) -> str | None:

@@ -19,16 +19,17 @@ _JUST_OUTSIDE = 1e-6  # relative distance past the end of a transform's range; c
 _modes: WeakKeyDictionary[Solution, Solution | None] = WeakKeyDictionary()
 
 
-def improper_priors(solution: Solution) -> list[str]:
+def improper_priors(solution: Solution, normalisable: list[str]) -> list[str]:
     """The variables and Potentials whose priors are improper, dropped or not normalised."""
     problem = solution.problem
     graph, request = problem.graph, problem.request
     free = [graph.unknowns[name] for name in problem.parameters.names if name not in request.fixed]
+    potentials = [name for name in graph.potential_sources if name not in normalisable]
     names = [
         *problem.improper,
         *problem.assembly.dropped,
         *(variable.name for variable in free if _is_cut_short(solution, variable)),
-        *(name for name in graph.potential_sources if request.role(graph, name) != "likelihood"),
+        *(name for name in potentials if request.role(graph, name) != "likelihood"),
         *["Jeffreys"] * request.jeffreys,
     ]
     return list(dict.fromkeys(names))

@@ -10,10 +10,8 @@ With l the log-likelihood, k its degrees of freedom, and A and B the sandwich's 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, overload
 
-import arviz as az
 import numpy as np
 import pandas as pd
-import xarray as xr
 from scipy import special
 
 import pointfit.tolerances as tol
@@ -23,26 +21,19 @@ from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError
 from pointfit.fit import Seed, generator
 from pointfit.inference import methods
-from pointfit.inference.draws import (
-    approximate_posterior,
-    importance_sample,
-    pointwise_loglik,
-    posterior_problem,
-)
+from pointfit.inference.draws import importance_sample
+from pointfit.inference.leave_one_out import from_normal, from_posterior
 from pointfit.inference.nesting import require_comparable
+from pointfit.inference.prior_mass import log_prior_mass, prior_potentials
 from pointfit.inference.sampler.evidence import every_peak, log_normaliser
 from pointfit.inference.sampler.modes import MOST_PROPOSED
 from pointfit.inference.sampler.target import Target
-from pointfit.inference.sampler.tree import posterior_groups
 from pointfit.maximisation import refit
 from pointfit.numerics.types import Array
-from pointfit.objective.problem import Problem
 from pointfit.optimize.progress import progress
 from pointfit.result import Fit, Mode
 
-_LOO_DRAWS = 4000  # as many as a usual run of NUTS gives
 _FEWEST_DRAWS = 500  # that leave a tail of importance ratios to judge
-_TIE_BREAK = 1e-6  # nats of noise in each log importance ratio; far below the Monte Carlo error
 
 
 def compare(
@@ -62,7 +53,7 @@ def compare(
         raise ModelError('pf.compare needs fits by name, as in {"small": fit1, "large": fit2}.')
     if isinstance(loo, str) and loo != "posterior":
         raise ModelError(f'`loo` must be True, False or "posterior", not {loo!r}.')
-    leave_one_out = _posterior_loo if loo == "posterior" else _loo
+    leave_one_out = from_posterior if loo == "posterior" else from_normal
     require_comparable(list(fits.values()))
     rows = {}
     with progress("Comparing", True):
@@ -88,41 +79,6 @@ def _tic(fit: Fit) -> float:
         return float(2 * penalty - 2 * fit.loglik)
     except ModelError:
         return np.nan
-
-
-def _loo(fit: Fit, rng: np.random.Generator) -> dict[str, float]:
-    solution = methods.LEAVE_ONE_OUT.check(fit)
-    problem = solution.problem
-    points, log_p, log_q = importance_sample(
-        solution, posterior_problem(solution, keep_dropped=False), _LOO_DRAWS, rng
-    )
-    possible = np.isfinite(log_p)
-    points, log_p, log_q = points[possible], log_p[possible], log_q[possible]
-    groups = {
-        "posterior": approximate_posterior(solution, points, problem.visible),
-        "log_likelihood": _by_row(problem, points[None]),
-    }
-    # ArviZ cannot smooth ratios that are all equal, as they are when the approximation is exact.
-    log_p = log_p + _TIE_BREAK * rng.standard_normal(len(log_p))
-    loo = az.loo_approximate_posterior(
-        xr.DataTree.from_dict(groups), log_p[None], log_q[None], pointwise=True
-    )
-    return {"elpd_loo": loo.elpd, "se_loo": loo.se, "pareto_k": float(loo.pareto_k.max())}
-
-
-def _posterior_loo(fit: Fit, rng: np.random.Generator) -> dict[str, float]:
-    methods.POSTERIOR_LEAVE_ONE_OUT.check(fit)
-    groups, problem, points = posterior_groups(fit, random_seed=rng, keep_dropped=False).trusted()
-    tree = xr.DataTree.from_dict(groups | {"log_likelihood": _by_row(problem, points)})
-    loo = az.loo(tree, pointwise=True)
-    return {"elpd_loo": loo.elpd, "se_loo": loo.se, "pareto_k": float(loo.pareto_k.max())}
-
-
-def _by_row(problem: Problem, points: Array) -> xr.Dataset:
-    """The log-likelihoods of all observed variables, for points by chain and draw."""
-    arrays = pointwise_loglik(problem, np.concatenate(points)).values()
-    rows = np.concatenate([a.values.reshape(*points.shape[:2], -1) for a in arrays], axis=2)
-    return xr.Dataset({"rows": (("chain", "draw", "row"), rows)})
 
 
 class Evidence(NamedTuple):
@@ -154,18 +110,21 @@ def log_evidence(
     """The log marginal likelihood by Laplace's method, summed over the modes that were found.
 
     `method="importance"` removes Laplace's error by so many `draws` from the proposals of
-    `sample_posterior`, and returns an `Evidence`, which has the Monte Carlo error too.
+    `sample_posterior`, and returns an `Evidence`, which has the Monte Carlo error too. The prior
+    is renormalised for any constraints, and conditioned on any `fixed` values.
     """
     if method not in ("laplace", "importance"):
         raise ModelError(f'`method` must be "laplace" or "importance", not {method!r}.')
+    if not (isinstance(draws, int | np.integer) and draws >= _FEWEST_DRAWS):
+        raise ModelError(f"`draws` must be a whole number from {_FEWEST_DRAWS} up.")
     with progress("Evidence", True):
         solution = methods.EVIDENCE.check(fit)
+        posterior, rng = solution.problem.with_request(jacobian=True), generator(random_seed)
+        mass, mass_error = log_prior_mass(posterior, solution.x, rng)
         if method == "importance":
-            if not (isinstance(draws, int | np.integer) and draws >= _FEWEST_DRAWS):
-                raise ModelError(f"`draws` must be a whole number from {_FEWEST_DRAWS} up.")
             methods.POSTERIOR_SAMPLE.check(fit)
-            return Evidence(*log_normaliser(Target(fit, solution), draws, generator(random_seed)))
-        posterior = solution.problem.with_request(jacobian=True)
+            value, error, pareto_k = log_normaliser(Target(fit, solution), draws, rng)
+            return Evidence(value - mass, float(np.hypot(error, mass_error)), pareto_k)
         peaks: list[Solution] = []
         for start in [
             *(_start(solution, mode) for mode in fit.modes),
@@ -176,10 +135,15 @@ def log_evidence(
             if at_mode.status != "regular" or peak.is_kinked:
                 raise ModelError(
                     "The posterior has no smooth, regular mode, so Laplace's method does not apply."
+                    ' Use method="importance".'
                 )
             if not any(_is_same(peak, other) for other in peaks):
                 peaks.append(peak)
-        return float(special.logsumexp(list(map(_log_mass, peaks))))
+        masses = np.array(list(map(_log_mass, peaks)))
+        if prior_potentials(posterior):  # which may cut off part of each normal
+            samples = (importance_sample(own, posterior, draws, rng)[1] for own in peaks)
+            masses += np.log([np.isfinite(own).mean() for own in samples])
+        return float(special.logsumexp(masses) - mass)
 
 
 def _other_modes(fit: Fit, solution: Solution) -> list[Array]:
