@@ -9,6 +9,7 @@ from pointfit.diagnose.datasets import LARGE, Readings
 from pointfit.diagnose.information import covariance_root
 from pointfit.diagnose.solution import Solution
 from pointfit.errors import ModelError
+from pointfit.inference.sampler.batches import values_at
 from pointfit.model.inputs.labels import Axes, as_dataset
 from pointfit.numerics.types import Array
 from pointfit.objective.problem import Problem
@@ -104,5 +105,4 @@ def importance_sample(
     basis = covariance_root(solution)
     noise = rng.standard_normal((count, basis.shape[1]))
     points = solution.on_constraints(solution.x + noise @ basis.T)
-    log_p = np.nan_to_num(list(map(target.objective.value, points)), nan=-np.inf, neginf=-np.inf)
-    return points, log_p, -np.square(noise).sum(1) / 2
+    return points, values_at(target.objective, points), -np.square(noise).sum(1) / 2

@@ -9,19 +9,22 @@ from typing import NamedTuple
 import numpy as np
 import pymc as pm
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
 from scipy import special
 
 from pointfit.errors import ModelError, listing
 from pointfit.inference.sampler.adaptation import effective_count
 from pointfit.model.building import building
+from pointfit.model.simulation.series import unchanging
 from pointfit.numerics.types import Array
 from pointfit.objective.priors import penalties
 from pointfit.objective.problem import Problem
 from pointfit.optimize.first_point import fixed_values
 from pointfit.terms.composite import is_flat, row_core
 
-_BATCH, _MOST_DRAWS = 2000, 40_000
-_ENOUGH, _FEWEST = 4000, 400  # effective draws; the second leaves an error of 0.05 nats
+_BATCH, _MOST_DRAWS = 1000, 40_000
+_ENOUGH, _FEWEST = 2500, 400  # effective draws; the second leaves an error of 0.05 nats
 
 
 def prior_potentials(problem: Problem) -> list[str]:
@@ -63,6 +66,12 @@ def log_prior_mass(problem: Problem, x: Array, rng: np.random.Generator) -> tupl
     given = {own.rv: problem.binding.inputs[own.value] for own in graph.observed.values()}
     given |= {graph.unknowns[name].rv: natural[name] for name in held if name in fixed}
     drawn = [name for name in parents if name not in fixed]
+
+    # What no draw changes is computed once.
+    rvs = [graph.unknowns[name].rv for name in drawn]
+    roots = [*rvs, *(own.graph for own in factors)]
+    streams = [var for var in ancestors(roots) if isinstance(var.type, RandomType)]
+    given |= unchanging(problem.binding.evaluator(given, streams), roots)
 
     def log_weight() -> float:
         values = problem.binding.evaluator(given, rng=rng)

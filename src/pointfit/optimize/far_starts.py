@@ -13,6 +13,7 @@ type Heights = Callable[[Array], Array]  # the log density at each row
 _MOST_PAIRED = 12  # variables that are turned in pairs, and factors that are turned one by one
 # SE along a line, at which other modes are looked for; the last is about a million
 _OUTWARDS = 2 * np.cumprod([1, *[1.25] * 31, *[1.5] * 16])
+_ROUNDING = 1e-6  # share of a far point's log density that a rise must exceed, besides one nat
 LINE_POINTS = 2 * len(_OUTWARDS)
 
 
@@ -25,7 +26,8 @@ def rises(heights: Heights, mode: Array, root: Array, coordinates: Array) -> Arr
     lines = np.vstack([lines, -lines])
     z = (mode + _OUTWARDS[:, None, None] * lines).reshape(-1, len(mode))
     found = heights(z).reshape(len(_OUTWARDS), -1)
-    is_top = (found[1:-1] > found[:-2] + 1) & (found[1:-1] > found[2:] + 1)
+    clear = found[1:-1] - 1 - _ROUNDING * np.abs(found[1:-1])
+    is_top = (clear > found[:-2]) & (clear > found[2:])
     tops = len(lines) + np.flatnonzero(is_top)
     return z[tops[np.argsort(-found.ravel()[tops])]]
 

@@ -108,9 +108,9 @@ class RowTerm(Term):
     def take(self, rows: Array | slice) -> "RowTerm":
         count = len(range(self.count)[rows] if isinstance(rows, slice) else rows)
         designs = [design.take(rows) for design in self.designs]
-        return RowTerm(self.formula, self._columns(rows), self.scalars, designs, count, self.size)
+        return RowTerm(self.formula, self.columns_of(rows), self.scalars, designs, count, self.size)
 
-    def _columns(self, rows: Array | slice) -> list[Any]:
+    def columns_of(self, rows: Array | slice) -> list[Any]:
         return [column[rows] if column.ndim else column for column in self.columns]
 
     def matrices(self, rows: slice = _ALL) -> list[Matrix]:
@@ -146,7 +146,7 @@ class RowTerm(Term):
         batch = batch or (() if weights is None else weights.shape[:-1])
         if table is None:
             table = np.empty((len(keys), *batch, len(range(self.count)[rows])))
-        columns, kernel = self._columns(rows), self.kernel
+        columns, kernel = self.columns_of(rows), self.kernel
         if self.switches:
             kernel = kernel.settled(self.switches, predictors, columns)
         for strong_zeros in (False, True):

@@ -25,6 +25,7 @@ _FIRST_DRAWS, _MOST_DRAWS = 400, 8000  # of a round
 _DRAWS_PER_PARAMETER = 12  # of the mixture
 _PROBES_PER_DRAW = 0.25
 _PROBE_SCALE = 4.0  # times the proposal's
+_UNDERFLOW = -200.0  # twice a log that adds nothing; lower ones would be slow subnormal numbers
 _MOST_COMPONENTS = 24
 _NEGLIGIBLE = 1e-7  # share of the total weight
 _FEWEST_EFFECTIVE = 0.05  # share of a round's draws; the weights are tempered until they give it
@@ -58,8 +59,13 @@ class Probe:
         for own, units in zip(self.mixture.components, self._units, strict=True):
             white = own.whitened(points)
             squares, along = np.einsum("ij,ij->i", white, white), np.square(units @ white.T)
-            across = -np.maximum(squares - along, 0) / 2 - (size - 1) / 2 * np.log(2 * np.pi)
-            by_ray = log_sum(across + log_student(along / _PROBE_SCALE**2, 1.0, 1))
+            # Cauchy along each ray and normal across it, relative to the nearest ray.
+            top = along.max(0)
+            relative = np.exp(np.maximum(along - top, _UNDERFLOW) / 2) / (
+                1 + along / _PROBE_SCALE**2
+            )
+            across = -np.maximum(squares - top, 0) / 2 - (size - 1) / 2 * np.log(2 * np.pi)
+            by_ray = across + np.log(relative.sum(0) / np.pi)
             wide = log_student(squares / _PROBE_SCALE**2, 1.0, size) - size * log_scale
             both = np.logaddexp(by_ray - log_scale - np.log(len(units)), wide)
             found.append(both + np.log(own.share / 2) - own.log_volume)

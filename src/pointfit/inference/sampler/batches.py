@@ -92,18 +92,28 @@ def _by_distinct_values(core: RowTerm, weights: Array | None) -> list[tuple[RowT
 
 def _tiled_sums(core: RowTerm, weights: Array | None, points: Array) -> Array:
     length = min(core.count, _TILE_ROWS) or 1
-    height = TILE // length
+    height, program = TILE // length, core.kernel.program(((),))
 
     def strip(first: int) -> Array:
         rows = slice(first, min(first + length, core.count))
         designs = _one_for_each_predictor([design.take(rows) for design in core.designs])
-        own, sums = None if weights is None else weights[rows], np.empty(len(points))
+        own, columns = None if weights is None else weights[rows], core.columns_of(rows)
+
+        def predictors(tile: Array) -> list[Array]:
+            found = {number: tile[:, place, None] for number, place in core.scalars.items()}
+            found |= {d.predictor: tile[:, d.index] @ d.matrix.T for d in designs}
+            return [found[number] for number in range(core.width)]
+
+        sums, adder = np.empty(len(points)), np.ones(rows.stop - first) if own is None else own
         for at in range(0, len(points), height):
             tile = points[at : at + height]
-            predictors = {number: tile[:, place, None] for number, place in core.scalars.items()}
-            predictors |= {d.predictor: tile[:, d.index] @ d.matrix.T for d in designs}
-            in_order = [predictors[number] for number in range(core.width)]
-            sums[at : at + height] = core.partials(((),), in_order, rows, own)[1][0]
+            values = program(predictors(tile), columns)[0]
+            sums[at : at + height] = np.broadcast_to(values, (len(tile), len(adder))) @ adder
+        # The few points at which zero met infinity take the slow route that settles it.
+        doubtful = np.flatnonzero(np.isnan(sums))
+        for at in range(0, len(doubtful), height):
+            chosen = doubtful[at : at + height]
+            sums[chosen] = core.partials(((),), predictors(points[chosen]), rows, own)[1][0]
         return sums
 
     each = in_parallel if len(points) * core.count > _PARALLEL else map

@@ -1,6 +1,5 @@
 """Lists the posterior's modes. A fit needs only the highest, and a sampler all that hold mass."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import combinations, pairwise
 from typing import NamedTuple
@@ -108,12 +107,12 @@ class _Search:
     def _about_as_high(self, z: Array, peak: Peak) -> list[tuple[int, float]]:
         return beyond_a_valley(self.target.values, z, peak.z, peak.root, peak.value)
 
-    def _relabelled(self, peak: Peak, counts: range) -> Iterator[Array]:
+    def _relabelled(self, peak: Peak, counts: range) -> list[Array]:
         """Points with two labels swapped, on every axis of one length, that are about as high.
 
         The search reports only some of the modes of a mixture, since they are all one fit.
         """
-        problem = self.target.problem
+        problem, found = self.target.problem, []
         lengths = {n for name in problem.visible for n in problem.parameters.axes[name].shape}
         for length in sorted(lengths & set(counts)):
             naturals, labels = _naturals(self.target, peak.z), range(length)
@@ -124,9 +123,9 @@ class _Search:
                     for axis in np.flatnonzero(np.array(value.shape) == length):
                         value = swapped[name] = np.take(value, order, axis)
                 with suppress(ModelError):  # as for an ordered vector
-                    z = _placed(self.target, swapped)
-                    if self._about_as_high(z[None], peak):
-                        yield z
+                    found.append(_placed(self.target, swapped))
+        points = np.reshape(found, (-1, self.target.size))
+        return [points[at] for at, _ in self._about_as_high(points, peak)]
 
 
 def _naturals(target: Target, z: Array) -> dict[str, Array]:

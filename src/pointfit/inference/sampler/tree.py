@@ -20,6 +20,7 @@ from pointfit.numerics.types import Array
 from pointfit.objective.problem import Problem
 from pointfit.optimize.progress import progress
 from pointfit.result import Fit
+from pointfit.terms.threads import threads_for
 
 
 class Drawn(NamedTuple):
@@ -75,7 +76,9 @@ def posterior_groups(
         target = Target(fit, methods.POSTERIOR_SAMPLE.check(fit), keep_dropped)
         if not target.size + len(target.latent):
             raise ModelError("Every continuous parameter is fixed, so there is nothing to sample.")
-        found = sample(target, (int(chains), int(draws)), rng, progressbar, forced, keeps_labels)
+        with threads_for(target.size**3):  # blocks of rows and chains take the cores instead
+            shape = int(chains), int(draws)
+            found = sample(target, shape, rng, progressbar, forced, keeps_labels)
         problem, run, modes = target.problem, found.run, found.modes
         design = DESIGNS.get(problem.graph)
         names = list(dict.fromkeys([*usual_names(problem), *(design.needed if design else ())]))
