@@ -14,7 +14,12 @@ import pointfit.tolerances as tol
 from pointfit.conclusion import conclude
 from pointfit.diagnose.findings import explain
 from pointfit.diagnose.hierarchy import reject_unintegrated_effects
-from pointfit.diagnose.integration_error import first_rule, measure, second_rule
+from pointfit.diagnose.integration_error import (
+    first_rule,
+    measure,
+    second_rule,
+    shift_of_upper_limits,
+)
 from pointfit.diagnose.integration_place import Error, Place
 from pointfit.diagnose.verdict import certify
 from pointfit.errors import Finding, FitError, listing
@@ -99,6 +104,11 @@ def _refined(
     if found.maxima[0].is_degenerate and by_quadrature and abs(error.gap) > tol.HARMLESS_GAP:
         # No slope at a limit says how the error changes on the way back from it.
         error = error._replace(shift=np.inf)
+    if place.rule.method == "laplace" and by_quadrature and error.shift <= tol.HARMLESS_SHIFT:
+        assert error.better is not None
+        scales = restricted.free[restricted.is_log_coordinate[restricted.free]]
+        shift = shift_of_upper_limits(place, error.better, scales)
+        error = error._replace(shift=max(error.shift, min(shift, tol.REFUSED_SHIFT)))
     for _ in range(_MOST_RULES):
         if error.shift <= tol.HARMLESS_SHIFT or error.better is None:
             break

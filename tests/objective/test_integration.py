@@ -290,8 +290,7 @@ def test_what_cannot_be_integrated_is_refused(rng):
             pf.fit(integrate=["u"])
     with pm.Model():
         pm.Normal("y", pm.Flat("u", shape=3)[[0, 1]], pm.HalfFlat("s"), observed=[1, 2])
-        with pytest.raises(pf.ModelError, match="aliased"):
-            pf.fit(integrate=["u"])
+        assert pf.fit(integrate=["u"]).status == "unidentified"  # REML leaves the column out
     with pm.Model():
         walk = pm.GaussianRandomWalk("u", 0, pm.HalfFlat("s"), init_dist=pm.Normal.dist(), shape=20)
         pm.Poisson("y", pt.exp(walk), observed=rng.poisson(3, 20))

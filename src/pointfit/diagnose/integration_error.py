@@ -35,6 +35,9 @@ _FINER = 1.3  # times the points, for a rule that can judge another
 _MOST_EVALUATIONS = 3e7  # rows times nodes, for groups of several effects
 _MANY_ROWS, _MANY_GROUPS, _ONE_GROUP_IN = 50_000, 2000, 10  # for a sample to be read first
 _CLEAR_OF_NOISE = 4  # standard deviations of that sample's shift
+_LIMIT = 2.0  # root of the deviance at the end of an interval
+_WEAK_LOG_SCALE = 0.3  # SE of a log scale, above which its interval reaches far from the estimate
+_LOG_STRIDE, _FARTHEST = 3.0, 45.0  # of a log scale, in the search for that end
 
 type Reader = Callable[[int], Array]  # the value and slopes at the maximum, with so many points
 
@@ -104,6 +107,40 @@ def measure(place: Place, is_final: bool) -> Error:
     ):
         return found
     return Error() if is_exact(integral.laplace, place.x) else sampled_error(place, is_final)
+
+
+def shift_of_upper_limits(place: Place, finer: Rule, scales: Array) -> float:
+    """The most, in standard errors, by which `finer` would move the upper limit of a weak scale.
+
+    Laplace's method is exact at a scale of zero, so its error near there says nothing of its error
+    where a profile goes. `scales` are log coordinates. This is 0 unless `finer` is cheap.
+    """
+    if _cost(place.integral, finer.size) >= _CHEAP:
+        return 0.0
+    laplace, sd = place.integral.laplace, np.full(len(place.x), np.inf)
+    sd[place.restricted.free] = np.linalg.norm(place.root, axis=1)
+    top, shift = laplace.value(place.x), 0.0
+    for i in scales[~(sd[scales] < _WEAK_LOG_SCALE)]:
+        if (x := _upper_limit(place, i, top)) is not None:
+            gap = place.integral.objective(finer, laplace.with_modes(x)).value(x) - laplace.value(x)
+            shift = max(shift, float(np.nan_to_num(abs(gap), posinf=0)) / _LIMIT)
+    return shift
+
+
+def _upper_limit(place: Place, i: int, top: float) -> Array | None:
+    """The point that is higher in coordinate i alone, until Laplace's likelihood rules it out."""
+    unit = np.arange(len(place.x)) == i
+
+    def is_inside(gap: float) -> bool:
+        return top - place.integral.laplace.value(place.x + gap * unit) < _LIMIT**2 / 2
+
+    low = 0.0
+    while is_inside(low + _LOG_STRIDE):
+        if (low := low + _LOG_STRIDE) > _FARTHEST:
+            return None
+    for half in _LOG_STRIDE / 2 ** np.arange(1, 7):
+        low += half * is_inside(low + half)
+    return place.x + low * unit
 
 
 def _needed_reach(place: Place) -> float:
