@@ -206,6 +206,8 @@ def check(name, rng):
     fit = pf.fit(model, progressbar=False)
     inputs = [pt.dscalar() for _ in names]
     logp = pm.logp(repeated(build[0](*inputs), len(y)), y).sum()
+    if name == "CAR":  # PyMC leaves out this constant, and a log-likelihood must have it
+        logp += len(y) * np.log(RING.sum(0) / (2 * np.pi)).sum() / 2
     density = pm.pytensorf.compile(inputs, logp, mode="FAST_COMPILE")
     point, se = (np.array([float(own[n]) for n in names]) for own in (fit.estimate, fit.se))
     assert abs(density(*point) - fit.loglik) < 1e-6 and fit.loglik > density(*truth)
