@@ -1,13 +1,13 @@
 """The verdicts of `compare_posterior` beside those from long runs of nutpie on the PyMC model.
 
-    python benchmarks/posterior_verdicts.py FOLDER DRAWS [NAME ...]
+    python benchmarks/posterior_verdicts.py [--draws N] FOLDER KEPT [NAME ...]
 
-FOLDER has `models.py` and `cases/NAME/data.csv`. nutpie's draws are kept in the folder DRAWS, and
+FOLDER has `models.py` and `cases/NAME/data.csv`. nutpie's draws are kept in the folder KEPT, and
 are made only if they are not there. A verdict is "unclear" within Monte Carlo error of a limit.
 """
 
+import argparse
 import os
-import sys
 from pathlib import Path
 
 import nutpie
@@ -18,11 +18,13 @@ from timing import header, row
 import pointfit as pf
 
 
-def long_run(model, file):
+def long_run(model, file, draws):
     if not file.exists():
         compiled = nutpie.compile_pymc_model(model)
         options = {"adaptation": "low_rank", "target_accept": 0.9, "progress_bar": False}
-        tree = nutpie.sample(compiled, chains=4, tune=600, draws=4000, seed=0, **options)
+        tree = nutpie.sample(
+            compiled, chains=4, tune=max(draws // 7, 200), draws=draws, seed=0, **options
+        )
         groups = {"posterior": tree.posterior, "sample_stats": tree.sample_stats}
         groups = {name: own.to_dataset().drop_attrs() for name, own in groups.items()}
         groups["sample_stats"] = groups["sample_stats"][["diverging"]]
@@ -30,7 +32,7 @@ def long_run(model, file):
     return xr.load_datatree(file)
 
 
-def main(reference, kept, *names):
+def main(reference, kept, names, draws):
     Path(kept).mkdir(exist_ok=True)
     header("Case", "NUTS: ESS", "Divergences", "Same", "Unclear on one side", "Opposite")
     for name in names or sorted(os.listdir(Path(reference, "cases"))):
@@ -41,7 +43,7 @@ def main(reference, kept, *names):
         except pf.ModelError as error:
             row(name, str(error))
             continue
-        tree = long_run(model, Path(kept, f"{name}.nc"))
+        tree = long_run(model, Path(kept, f"{name}.nc"), draws)
         theirs = pf.compare_posterior(fit, tree).table["verdict"]
         pairs = [{ours[label], word} for label, word in theirs.items()]
         same, opposite = sum(len(own) == 1 for own in pairs), pairs.count({"holds", "fails"})
@@ -50,4 +52,9 @@ def main(reference, kept, *names):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("reference")
+    parser.add_argument("kept")
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--draws", type=int, default=4000, help="in each of four chains")
+    main(**vars(parser.parse_args()))

@@ -14,11 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pointfit.inference.sampler.adaptation import Trial
 from pointfit.inference.sampler.conditionals import Conditionals, Normals, conditionals
 from pointfit.inference.sampler.diagnostics import Run
-from pointfit.inference.sampler.independence import BURN_IN, IndependenceSampler
-from pointfit.inference.sampler.mixture import StudentMixture, log_student, log_sum
+from pointfit.inference.sampler.independence import BURN_IN, IndependenceSampler, Offers
+from pointfit.inference.sampler.mixture import log_student, log_sum
 from pointfit.inference.sampler.target import Peak, Target
 from pointfit.numerics.types import Array, summing_matrix
 from pointfit.objective.restricted import on_evaluation
@@ -70,18 +69,19 @@ class EffectsSampler(IndependenceSampler):
         self._block = self._block if self.given.batch > 1 else 1
         x = marginal.with_modes(self.points(np.zeros((1, size)))[0])
         basis = target.surface.push_forward(x, peaks[0].root)
+        # The effects' modes at y = 0 and their slopes in y, to start Newton's method.
         self._modes, self._slopes = (
             x[target.latent],
             marginal.covariance(x, basis).root[target.latent],
         )
         self._centre = self.given.normals(x[None], None)
-        self._step, self._tilt = 1.0, np.zeros(size)
-        self._warm = self._warm_up(rng)
-        self._tilt = self._laplace_error()
+        self._step_length, self._error_slope = 1.0, np.zeros(size)
+        self._warm_noise = self._warm_up(rng)
+        self._error_slope = self._laplace_error()
 
     def _normals(self, y: Array) -> Normals:
         points = self.points(y)
-        points[:, self.given.latent] = self._modes + _held(y) @ self._slopes.T
+        points[:, self.given.latent] = self._modes + _within_linear_range(y) @ self._slopes.T
         return self.given.normals(points, self._centre)
 
     def density(self, y: Array) -> Array:
@@ -89,7 +89,7 @@ class EffectsSampler(IndependenceSampler):
         blocks = [y[at : at + self._block] for at in range(0, len(y), self._block)]
         each = in_parallel if self.given.is_large else map
         found = np.concatenate(list(each(lambda own: self._normals(own).laplace, blocks)))
-        return found + _held(y) @ self._tilt
+        return found + _within_linear_range(y) @ self._error_slope
 
     def _state(self, normals: Normals, noise: Array) -> State:
         points = self.given.placed(normals, noise)
@@ -101,7 +101,7 @@ class EffectsSampler(IndependenceSampler):
         state = self._state(self._centre.take(np.zeros(_WARM_CHAINS, int)), noise)
         for _ in range(_WARM_UP):
             shortfall = self._move_effects(state, rng) - _LOW_ACCEPTANCE
-            self._step = min(self._step * np.exp(2 * shortfall), 1.0)
+            self._step_length = min(self._step_length * np.exp(2 * shortfall), 1.0)
         return state.noise
 
     def _laplace_error(self) -> Array:
@@ -109,7 +109,7 @@ class EffectsSampler(IndependenceSampler):
         errors = []
         for y in np.vstack([np.eye(self.target.size), -np.eye(self.target.size)]):
             normals = self._normals(y[None])
-            groups = self._state(normals.take(np.zeros(_WARM_CHAINS, int)), self._warm).groups
+            groups = self._state(normals.take(np.zeros(_WARM_CHAINS, int)), self._warm_noise).groups
             errors.append(groups.sum(1).mean() + normals.rest[0] - normals.laplace[0])
         ahead, behind = np.reshape(errors, (2, -1))
         return np.nan_to_num((ahead - behind) / 2, nan=0.0, posinf=0.0, neginf=0.0)
@@ -129,8 +129,8 @@ class EffectsSampler(IndependenceSampler):
         df, sizes, count = self._df, self._sizes, self.given.count
         before = df + self._squares(state.noise)
         scale = np.sqrt(before / rng.chisquare(df + sizes, before.shape))
-        noise = self._step * self._by_effect(scale) * rng.standard_normal(state.noise.shape)
-        noise += np.sqrt(1 - self._step**2) * state.noise
+        noise = self._step_length * self._by_effect(scale) * rng.standard_normal(state.noise.shape)
+        noise += np.sqrt(1 - self._step_length**2) * state.noise
         offer, after = self._state(state.normals, noise), df + self._squares(noise)
         gain = (offer.groups - state.groups)[:, :count] + (df + sizes) / 2 * np.log(after / before)
         accepted = (gain + rng.standard_exponential(gain.shape) > 0) & (
@@ -150,7 +150,8 @@ class EffectsSampler(IndependenceSampler):
         """Chains that start at y[:, 0] and are offered the rest. Their draws go into `kept`."""
         chains, steps = log_q.shape[0], log_q.shape[1] - 1
         state = self._state(
-            self._normals(y[:, 0]), rng.permutation(self._warm)[np.arange(chains) % _WARM_CHAINS]
+            self._normals(y[:, 0]),
+            rng.permutation(self._warm_noise)[np.arange(chains) % _WARM_CHAINS],
         )
         own_q, lp = log_q[:, 0].copy(), np.empty(kept.shape[:2])
         moved, failed = np.zeros((2, chains, steps), bool)
@@ -180,35 +181,29 @@ class EffectsSampler(IndependenceSampler):
                     lp[:, draw - BURN_IN - 1] = state.groups.sum(1) + state.normals.rest
         return Sweeps(lp, moved, laplace, failed)
 
-    def run(
-        self,
-        mixture: StudentMixture,
-        pilot: Trial,
-        shape: tuple[int, int],
-        thin: int,
-        rng: np.random.Generator,
-    ) -> tuple[Run, Array, Array]:
-        chains, steps = shape[0], (shape[1] + BURN_IN) * thin
-        proposals, starts = mixture.draw(rng, chains * steps), pilot.resampled(rng, chains)
-        y = np.hstack([pilot.points[starts, None], proposals.reshape(chains, steps, -1)])
+    def _chains(
+        self, offers: Offers, shape: tuple[int, int], rng: np.random.Generator
+    ) -> tuple[Run, Array]:
+        mixture, proposals, starts, _, thin = offers
+        chains, steps = len(starts), len(proposals) // len(starts)
+        y = np.hstack([starts[:, None], proposals.reshape(chains, steps, -1)])
         log_q = mixture.log_density(np.concatenate(y)).reshape(chains, -1)
         points = np.empty((*shape, self.target.problem.parameters.size))
         width = 1 if self.given.is_large else chains
-        teams = [slice(at, at + width) for at in range(0, chains, width)]
+        batches = [slice(at, at + width) for at in range(0, chains, width)]
 
         def sweeps(job: tuple[slice, np.random.Generator]) -> Sweeps:
-            team, own = job
-            return self._sweeps(y[team], log_q[team], thin, points[team], own)
+            batch, own = job
+            return self._sweeps(y[batch], log_q[batch], thin, points[batch], own)
 
-        jobs = list(zip(teams, rng.spawn(len(teams)), strict=True))
+        jobs = list(zip(batches, rng.spawn(len(batches)), strict=True))
         found = Sweeps(*map(np.concatenate, zip(*in_parallel(sweeps, jobs), strict=True)))
         is_central = log_q[:, 1:] > np.quantile(log_q, 1 - _CENTRAL)
-        problems = ["the effects have no mode at some proposals"] * bool(
-            found.failed[is_central].any()
-        )
+        has_failed = found.failed[is_central].any()
+        problems = ["the effects have no mode at some proposals"] if has_failed else []
         acceptance = {"acceptance": float(found.moved.mean())}
         run = Run(self.method, points, {"lp": found.lp}, acceptance, problems)
-        return run, proposals, found.laplace.ravel() + _held(proposals) @ self._tilt
+        return run, found.laplace.ravel() + _within_linear_range(proposals) @ self._error_slope
 
     def unbiased_density(self, y: Array, rng: np.random.Generator) -> Array:
         """By importance sampling of each group's effects."""
@@ -226,5 +221,5 @@ class EffectsSampler(IndependenceSampler):
         return found
 
 
-def _held(y: Array) -> Array:
+def _within_linear_range(y: Array) -> Array:
     return np.clip(y, -_LINEAR_RANGE, _LINEAR_RANGE)

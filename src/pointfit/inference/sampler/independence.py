@@ -1,5 +1,7 @@
 """Independence Metropolis. No proposal depends on the chain, so all are evaluated at once."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from pointfit.inference.sampler.adaptation import Trial
@@ -10,6 +12,16 @@ from pointfit.inference.sampler.target import Peak, Target
 from pointfit.numerics.types import Array
 
 BURN_IN = 25  # draws; each chain starts at a point that importance resampling chose
+
+
+class Offers(NamedTuple):
+    """All the proposals of a run, chain after chain, and each chain's start with its density."""
+
+    mixture: StudentMixture
+    proposals: Array
+    starts: Array
+    start_log_p: Array
+    thin: int  # proposals for each draw that is kept
 
 
 class IndependenceSampler:
@@ -24,6 +36,7 @@ class IndependenceSampler:
         self.target, self.peaks, self.excluded = target, peaks, excluded
 
     def points(self, y: Array) -> Array:
+        """The whole vector for each row; NaN for one that is not allowed."""
         z = self.peaks[0].z + y @ self.peaks[0].root.T
         points = self.target.lift(z)
         if self.excluded:
@@ -32,6 +45,7 @@ class IndependenceSampler:
         return points
 
     def density(self, y: Array) -> Array:
+        """The log density that the proposals are adapted to, at each row."""
         return values_at(self.target.problem.objective, self.points(y))
 
     def unbiased_density(self, y: Array, rng: np.random.Generator) -> Array:
@@ -47,10 +61,20 @@ class IndependenceSampler:
         rng: np.random.Generator,
     ) -> tuple[Run, Array, Array]:
         """Chains and draws as in `shape`; also the proposals and their density."""
-        chains, steps = shape[0], (shape[1] + BURN_IN) * thin
-        proposals, starts = mixture.draw(rng, chains * steps), pilot.resampled(rng, chains)
-        y = np.vstack([proposals, pilot.points[starts]])
-        log_p = np.concatenate([self.density(proposals), pilot.log_p[starts]])
+        count = shape[0] * (shape[1] + BURN_IN) * thin
+        proposals, starts = mixture.draw(rng, count), pilot.resampled(rng, shape[0])
+        offers = Offers(mixture, proposals, pilot.points[starts], pilot.log_p[starts], thin)
+        run, log_p = self._chains(offers, shape, rng)
+        return run, proposals, log_p
+
+    def _chains(
+        self, offers: Offers, shape: tuple[int, int], rng: np.random.Generator
+    ) -> tuple[Run, Array]:
+        """The run, and `density` at each proposal."""
+        mixture, proposals, starts, start_log_p, thin = offers
+        chains, steps = len(starts), len(proposals) // len(starts)
+        y = np.vstack([proposals, starts])
+        log_p = np.concatenate([self.density(proposals), start_log_p])
         ratios = (log_p - mixture.log_density(y)).tolist()
         slack = rng.standard_exponential(len(proposals)).tolist()
         states = np.array(
@@ -63,7 +87,7 @@ class IndependenceSampler:
         kept = states[:, (BURN_IN + 1) * thin - 1 :: thin]
         points = self.points(y[kept.ravel()]).reshape(*shape, -1)
         run = Run(self.method, points, {"lp": log_p[kept]}, {"acceptance": float(moved.mean())})
-        return run, proposals, log_p[: len(proposals)]
+        return run, log_p[: len(proposals)]
 
 
 def _chain(ratios: list[float], slack: list[float], state: int, offers: range) -> list[int]:

@@ -15,7 +15,7 @@ from pointfit.algebra.native.tape import MachineCode
 from pointfit.errors import ModelError
 from pointfit.inference.sampler.diagnostics import Run
 from pointfit.inference.sampler.gradients import Whitening, whitened_density
-from pointfit.inference.sampler.target import Target, covariance_root
+from pointfit.inference.sampler.target import Target, root_or_scales
 from pointfit.model.building import SharedContext
 from pointfit.model.evaluation.operations import INTERPRETED
 from pointfit.model.stand_in import Density, standing_in
@@ -61,7 +61,7 @@ class Nuts:
         free = np.union1d(own.free, target.latent)
         self._joint = RestrictedObjective(joint, x, free, own.strides, own.constraints, own.pivots)
         if root is None or len(target.latent):
-            root = covariance_root(target.mode, free)
+            root = root_or_scales(target.mode, free)
         self._whitening, self._progressbar = Whitening.of(root), bool(progressbar)
         self._density = whitened_density(self._joint, self._whitening)
         self._is_parallel = isinstance(self._density, MachineCode) or (

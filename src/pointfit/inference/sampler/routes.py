@@ -65,8 +65,7 @@ def sample(
     require_room(shape[0] * shape[1], target.problem.parameters.size)
     modes = checked_modes(target, keeps_labels)
     peaks, starts, proposal = modes.peaks, _large_modes(target, modes.peaks), None
-    judged = shape if nuts_options else tuple(map(max, shape, LEAST_SHAPE))
-    chains, draws = judged
+    chains, draws = shape if nuts_options else map(max, shape, LEAST_SHAPE)
     if nuts_options is not None:
         reason = "NUTS was asked for"
     elif not 0 < target.size <= MOST_PROPOSED:
@@ -80,7 +79,7 @@ def sample(
             return Sample(found.cut_to(shape), "", modes)
         reason, starts = found.reason, [*starts, *found.missed]
         if target.size > _MOST_COVERED and len(peaks) == 1:
-            proposal = None
+            proposal = None  # step 3 could add nothing
     # NUTS cannot weigh separate modes. A chain starts at each, so that r-hat shows them.
     complete = target.problem.objective.latent.with_modes
     count = chains if nuts_options else max(chains, len(starts))
@@ -136,5 +135,6 @@ def _has_costly_modes(target: Target) -> bool:
 
 
 def _large_modes(target: Target, peaks: list[Peak]) -> list[Array]:
+    """The whole vector at each mode whose mass a run could not do without."""
     level = max((own.log_mass for own in peaks), default=0) + np.log(tol.MISSED_MASS)
     return [target.surface.point(own.z) for own in peaks if own.log_mass > level] or [target.mode.x]

@@ -35,13 +35,15 @@ class Peak(NamedTuple):
 
     @property
     def log_mass(self) -> float:
+        """By Laplace's method, up to a constant that all peaks share."""
         return self.value + float(np.linalg.slogdet(self.root)[1])
 
     def squares(self, z: Array) -> Array:
+        """The squared Mahalanobis distance of each row."""
         return np.square(np.linalg.solve(self.root, (z - self.z).T)).sum(0)
 
 
-def covariance_root(solution: Solution, free: Array) -> Array:
+def root_or_scales(solution: Solution, free: Array) -> Array:
     """A root of the covariance of these coordinates; for very many, only their scales."""
     slopes = RestrictedObjective(
         solution.restricted.objective, solution.x, free, solution.restricted.strides
@@ -110,7 +112,7 @@ class Target:
         )
         if not is_settled and (peak := self.climbed(z)):
             return peak
-        peak = Peak(z, covariance_root(self.mode, self.surface.free), self.surface(z, 0).value)
+        peak = Peak(z, root_or_scales(self.mode, self.surface.free), self.surface(z, 0).value)
         return peak if self.is_smooth else self._smoothed(self._rescaled(peak))
 
     def climbed(self, z: Array) -> Peak | None:

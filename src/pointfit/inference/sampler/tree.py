@@ -63,7 +63,11 @@ def posterior_groups(
     keep_dropped: bool = True,
     **options: Any,
 ) -> Drawn:
-    """`posterior` and `sample_stats`, and `probabilities` if unknowns were summed out."""
+    """`posterior` and `sample_stats`, and `probabilities` if unknowns were summed out.
+
+    The draws may have failed their diagnostics; see `Drawn.trusted`. `keeps_labels` leaves out the
+    modes that only relabel the fit's. Without `keep_dropped`, the priors are those the fit used.
+    """
     for name, count in (("draws", draws), ("chains", chains)):
         if not (isinstance(count, int | np.integer) and count >= 1):
             raise ModelError(f"`{name}` must be a whole number from 1 up, not {count!r}.")
