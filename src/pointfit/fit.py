@@ -1,7 +1,7 @@
 """`fit`: from a PyMC model to a certified maximum."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ import pymc as pm
 from pointfit.conclusion import conclude
 from pointfit.diagnose.aliasing import redundant_coefficients
 from pointfit.diagnose.reml_coefficients import rule_for_coefficients
+from pointfit.diagnose.reml_failures import is_receding, reject_collinearity, reject_separation
 from pointfit.diagnose.roles import hierarchical_effects, reml_coefficients
 from pointfit.errors import FitError, ModelError
 from pointfit.maximisation import maximise
@@ -19,6 +20,7 @@ from pointfit.model.formula.entry import pymc_model
 from pointfit.model.inputs.arguments import by_name
 from pointfit.model.inputs.sampling_weights import with_mean_one
 from pointfit.model.structure import read_model
+from pointfit.objective.problem import Problem
 from pointfit.objective.request import Request, names_in, never_maximised
 from pointfit.optimize.progress import progress
 from pointfit.optimize.search import Outcome
@@ -135,14 +137,38 @@ def fit(
         problem.reject_missing_levels()
         # New data for a model that has been fitted before are a refit, which Newton does alone.
         is_refit = data is not None and problem.graph.memo.get("fitted", False)
+
+        def search(own: Problem) -> Fit:
+            return maximise(own, given, starts, generator(random_seed), is_refit)
+
+        return _by_reml(problem, search) if problem.reml_names else search(problem)
+
+
+def _by_reml(problem: Problem, search: Callable[[Problem], Fit]) -> Fit:
+    """Its integral over the coefficients is infinite along a repeated column or a separation."""
+
+    def check_separation() -> None:
+        plain = problem.without_reml()
+        plain = plain.with_request(quadrature=1) if plain.integral else plain
         try:
-            found = maximise(problem, given, starts, generator(random_seed), is_refit)
+            findings = search(plain).findings
         except (ModelError, FitError):
-            if not (aliased := redundant_coefficients(problem)):
-                raise
-            problem = problem.with_request(aliased=aliased)
-            found = maximise(problem, given, starts, generator(random_seed), is_refit)
-        return _with_marginal_coefficients(found)
+            return
+        reject_separation(problem, findings)
+
+    if is_receding(problem, problem.parameters.start):
+        check_separation()
+    try:
+        found = search(problem)
+    except (ModelError, FitError):
+        if not problem.request.aliased and (aliased := redundant_coefficients(problem)):
+            return _by_reml(problem.with_request(aliased=aliased), search)
+        check_separation()
+        reject_collinearity(problem)
+        raise
+    if is_receding(problem, found.solution("A fit").x):
+        check_separation()
+    return _with_marginal_coefficients(found)
 
 
 def _with_marginal_coefficients(found: Fit) -> Fit:

@@ -122,7 +122,7 @@ REPRESENTATIVE = 0.5  # relative error of a sample's Hessian, below which it lac
 SINGULAR_INFORMATION = 1e-13  # eigenvalue on a unit diagonal that is only rounding
 REDUNDANT = 1e-12  # the same, for restrictions or quantities that repeat one another
 SAME_COLUMN = 1e-9  # relative change in a column of a design that is only rounding
-ALIASED = 1e-10  # share of a column's sum of squares that the others leave, if it repeats them
+ALIASED = 1e-10  # eigenvalue, on a unit diagonal, that a generalised inverse takes for zero
 SAME_DEGREES = 1e-4  # relative difference between degrees of freedom that a balanced design leaves
 DEPENDENT_CONTRAST = 1e-9  # share of the largest eigenvalue, below which it is a sum of others
 CONTRADICTION = 1e-4  # SE by which repeated restrictions may disagree
@@ -191,6 +191,8 @@ SAME_MASS = 1e-7  # nats for each effect; above the rounding of a log-determinan
 NULL_PRECISION = 1e-13  # eigenvalue, as a share of the largest entry, that leaves effects free
 NEGLIGIBLE_SLOPE = 1e-6  # a slope or singular value, as a share of the largest, that is none
 UNMOVED_MEAN = 1e-9  # relative change of a mean that is only the rounding of terms that cancel
+COLLINEAR = 1e-4  # share of a column's sum of squares that earlier ones leave, if REML rebases it
+REPEATED = 1e-7  # share of a column's length that earlier ones leave, if it repeats them; R's
 PINNED = 1e-6  # share of the response's spread by which an aliased column may move the mean
 SAME_ROW = 1e-7  # relative change of a row's density that another order of operations may cause
 

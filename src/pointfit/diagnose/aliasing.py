@@ -6,31 +6,25 @@ earlier ones explain is left out. Whatever depends on that choice is then report
 
 import numpy as np
 from pytensor.graph.basic import Variable
-from scipy import linalg
 
 import pointfit.tolerances as tol
 from pointfit.diagnose.roles import mean_predictors
-from pointfit.numerics.types import Array, dense
+from pointfit.numerics.collinearity import Collinearity, collinear_columns, stacked
+from pointfit.numerics.types import Array, Matrix
 from pointfit.objective.problem import Problem
 from pointfit.terms.base import LARGEST_DENSE
 
+_LOST = 1e-8  # share of a column's sum of squares left by earlier ones, which may make REML fail
 _LONG_STEP = 100.0  # times the response's spread, so that a column with a small part in it shows
 
 
-def design_sums(
-    problem: Problem, predictors: list[Variable], x: Array, coordinates: Array
-) -> tuple[Array, Array, int]:
-    """X'X, the sums of X's columns and its number of rows, for these linear predictors' design."""
-    products, sums, rows = np.zeros((len(coordinates),) * 2), np.zeros(len(coordinates)), 0
-    for predictor in predictors:
-        design = problem.term(predictor).jacobian(x)[:, coordinates]
-        products += dense(design.T @ design)
-        sums, rows = sums + design.sum(0), rows + design.shape[0]
-    return products, sums, rows
+def design_of(problem: Problem, predictors: list[Variable], x: Array, coordinates: Array) -> Matrix:
+    """The slopes of these linear predictors, one below another."""
+    return stacked([problem.term(own).jacobian(x)[:, coordinates] for own in predictors])
 
 
-def _cross_products(problem: Problem) -> tuple[Array, Array] | None:
-    """X'X for the design X with each column scaled to a mean square of one, and those scales."""
+def _collinearity(problem: Problem) -> tuple[Collinearity, Array] | None:
+    """Of the coefficients' design, with the root mean square of each column."""
     names, parameters = problem.reml_names, problem.parameters
     own, effects = parameters.coordinates(names), set(problem.integrated_names) - set(names)
     if not 0 < len(own) <= LARGEST_DENSE:
@@ -38,46 +32,47 @@ def _cross_products(problem: Problem) -> tuple[Array, Array] | None:
     found = mean_predictors(problem, effects, names).values()
     if {name for chosen, _ in found for name in chosen} != set(names):
         return None
-    predictors = [predictor for _, predictor in found]
-    products, _, rows = design_sums(problem, predictors, parameters.generic_points(1)[0], own)
-    products /= rows
-    if not np.isfinite(products).all():
-        return None
-    scale = np.sqrt(np.where(products.diagonal() > 0, products.diagonal(), 1))
-    return products / scale / scale[:, None], scale
-
-
-def _is_redundant(products: Array) -> Array:
-    """For each column, by a Cholesky factorisation that passes over those it finds."""
-    factor = np.zeros_like(products)
-    for j in range(len(products)):
-        column = products[j:, j] - factor[j:, :j] @ factor[j, :j]
-        if column[0] > tol.ALIASED:
-            factor[j:, j] = column / np.sqrt(column[0])
-    return factor.diagonal() == 0
+    x = parameters.generic_points(1)[0]
+    design = design_of(problem, [predictor for _, predictor in found], x, own)
+    scale = np.sqrt((design * design).mean(0))
+    return collinear_columns(design), np.where(scale > 0, scale, 1)
 
 
 def _response_size(problem: Problem) -> float:
     return float(max((np.std(y) for y in problem.binding.responses.values()), default=0)) or 1.0
 
 
+def _places(problem: Problem) -> list[tuple[str, int]]:
+    spans = problem.parameters.spans
+    return [(name, i) for name in problem.reml_names for i in range(len(spans[name]))]
+
+
 def redundant_coefficients(problem: Problem) -> tuple[tuple[str, int, float], ...]:
     """Each one's variable and flat position, and a width within which it is as good as zero."""
-    if (found := _cross_products(problem)) is None:
+    if (found := _collinearity(problem)) is None:
         return ()
-    spans, widths = problem.parameters.spans, tol.PINNED * _response_size(problem) / found[1]
-    places = [(name, i) for name in problem.reml_names for i in range(len(spans[name]))]
-    return tuple((*places[j], float(widths[j])) for j in np.flatnonzero(_is_redundant(found[0])))
+    own, scale = found
+    places, widths = _places(problem), tol.PINNED * _response_size(problem) / scale
+    return tuple((*places[j], float(widths[j])) for j in map(int, own.columns[own.is_redundant]))
+
+
+def collinear_coefficients(problem: Problem) -> list[str]:
+    """The labels of those whose columns are not redundant, though cross-products lose them."""
+    if (found := _collinearity(problem)) is None:
+        return []
+    places, axes, own = _places(problem), problem.parameters.axes, found[0]
+    lost = own.columns[~own.is_redundant & (own.shares < _LOST)]
+    return [axes[places[j][0]].labels[places[j][1]] for j in lost]
 
 
 def level_steps(problem: Problem) -> Array:
     """A row for each redundant coefficient: a step in it and the others that moves no mean."""
-    found, own = _cross_products(problem), problem.parameters.coordinates(problem.reml_names)
+    found, own = _collinearity(problem), problem.parameters.coordinates(problem.reml_names)
     assert found is not None
-    products, scale = found
-    out = _is_redundant(products)
+    (columns, moves, *_), scale = found
+    places, left_out = _places(problem), [own[:2] for own in problem.request.aliased]
+    out = np.array([places[j] in left_out for j in columns], bool)
     steps = np.zeros((out.sum(), problem.parameters.size))
-    steps[:, own[out]] = np.eye(out.sum())
-    steps[:, own[~out]] = -linalg.solve(products[~out][:, ~out], products[~out][:, out]).T
-    steps[:, own] *= _LONG_STEP * _response_size(problem) / scale
+    lengths = _LONG_STEP * _response_size(problem) / scale[columns[out]]
+    steps[:, own] = (moves[:, out] * lengths).T
     return steps

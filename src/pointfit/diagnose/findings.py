@@ -108,6 +108,8 @@ def _limits(table: _Table) -> list[Finding]:
         observed = table.solution.problem.graph.observed.values()
         if is_scale or (observed and not any(own.is_discrete for own in observed)):
             remedy = "A simpler limiting model fits as well: use it, or add a prior."
+        elif table.solution.problem.integrated_names:
+            remedy = "Some rows are predicted perfectly (separation): fit with a prior."
         else:
             remedy = (
                 "Some rows are predicted perfectly (separation): fit with jeffreys=True or a prior."

@@ -1,13 +1,14 @@
 """Type II tests: each term, given all the others except the interactions that contain it."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import linalg
+from scipy import linalg, sparse
 
 import pointfit.tolerances as tol
-from pointfit.diagnose.aliasing import design_sums, level_steps
+from pointfit.diagnose.aliasing import design_of, level_steps
 from pointfit.diagnose.reml import effect_names
 from pointfit.diagnose.roles import coefficient_candidates, mean_predictors
 from pointfit.diagnose.solution import Solution
@@ -19,7 +20,8 @@ from pointfit.inference.hypotheses import wald
 from pointfit.inference.quantities import Quantity
 from pointfit.inference.uncertainty import Uncertainty
 from pointfit.model.formula.design import DESIGNS
-from pointfit.numerics.types import Array, selecting_matrix
+from pointfit.numerics.collinearity import collinear_columns, stacked
+from pointfit.numerics.types import Array, dense, selecting_matrix
 from pointfit.objective.assembly import factory_for
 from pointfit.optimize.progress import progress
 from pointfit.result import Fit
@@ -51,15 +53,25 @@ class _Design:
         self.estimated = np.setdiff1d(estimated, self.left_out)
         self.coordinates = own = np.intersect1d(own, self.estimated)
         refuse_if_too_dense(len(own))
-        self.products, self.sums, self.rows = design_sums(problem, self.predictors, solution.x, own)
+        self.matrix = design_of(problem, self.predictors, solution.x, own)
+
+    @cached_property
+    def spread(self) -> Array:
+        """The inverse of X'X, by way of columns that are not nearly collinear."""
+        found, basis = collinear_columns(self.matrix), np.eye(len(self.coordinates))
+        basis[:, found.columns] = found.steps * ~found.is_redundant
+        apart = self.matrix @ sparse.csr_array(basis)
+        return basis @ _inverse(dense(apart.T @ apart)) @ basis.T
 
     def constant_in(self, coordinates: Array) -> Array | None:
         """The values of these coefficients that add a constant to the predictor, if any do."""
         if not np.isin(coordinates, self.coordinates).all():
             return None
         own = np.searchsorted(self.coordinates, coordinates)
-        values = _inverse(self.products[np.ix_(own, own)]) @ self.sums[own]
-        return values if values @ self.sums[own] > self.rows * (1 - tol.ALIASED) else None
+        ones = np.ones((self.matrix.shape[0], 1))
+        found = collinear_columns(stacked([self.matrix[:, own].T, ones.T]).T)
+        is_constant = len(own) in found.columns[found.is_redundant]
+        return -found.steps[:-1, -1] if is_constant else None
 
     def _signature(self, data: dict[str, Array]) -> Array:
         """A random projection of each column."""
@@ -73,7 +85,7 @@ class _Design:
         """Columns that read the same covariates are a term; those that read none go by variable."""
         covariates, base = Covariates(self.solution.problem), self._signature({})
         reads: list[list[str]] = [[] for _ in base]
-        rounding = tol.SAME_COLUMN * np.sqrt(self.products.diagonal())
+        rounding = tol.SAME_COLUMN * np.sqrt((self.matrix * self.matrix).sum(0))
         for name, covariate in covariates.items():
             shuffled = np.random.default_rng(1).permutation(covariate.values)
             moved = np.abs(self._signature(covariates.changed({name: shuffled})) - base) > rounding
@@ -116,7 +128,7 @@ def _hypothesis(design: _Design, term: _ModelTerm, containing: Array) -> Array:
     picks = selecting_matrix(own, len(solution.x))
     if is_reml := bool(solution.problem.reml_names and np.isin(own, design.coordinates).all()):
         at = np.searchsorted(design.coordinates, own)
-        spread = _inverse(design.products)[np.ix_(at, at)]
+        spread = design.spread[np.ix_(at, at)]
     else:
         spread = solution.covariance.covariance(picks)
     rows = np.hstack([np.eye(count), -spread[:count, count:] @ _inverse(spread[count:, count:])])

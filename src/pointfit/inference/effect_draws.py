@@ -131,5 +131,7 @@ def with_effects_redrawn(
             (mode, spread), rows = own, np.flatnonzero(anchors == anchor)
             drawn = mode + (steps[rows] - steps[anchor]) @ spread.root.T
             drawn += spread.conditional().draw(rng, len(rows))
+            if (shear := solution.problem.shear) is not None:
+                drawn = shear.back(drawn.T).T
             points[np.ix_(rows, latent.coordinates)] = drawn[:, latent.coordinates]
     return points

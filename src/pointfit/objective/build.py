@@ -16,6 +16,7 @@ from pointfit.objective.joint_model import JointModel
 from pointfit.objective.laplace import LaplaceMarginal
 from pointfit.objective.normaliser import Normalisation, normalise
 from pointfit.objective.priors import penalties
+from pointfit.objective.rebasing import Rebased, Shear
 from pointfit.objective.rules import Integral, Rule
 from pointfit.objective.states import MOST_STATES, discrete_supports
 from pointfit.objective.wrapper import WithPriors
@@ -28,6 +29,7 @@ class Objectives(NamedTuple):
     normalisation: Normalisation
     integral: Integral | None = None
     outside: Joint | None = None  # priors that stay outside the integral
+    shear: Shear | None = None  # to the basis in which `integral` has REML's coefficients
 
     def to_maximise(self, problem: JointModel, near: Array | None = None) -> Objective:
         if problem.request.jeffreys:
@@ -35,6 +37,7 @@ class Objectives(NamedTuple):
         if self.integral is None:
             return self.unintegrated
         found = self.integral.objective(Rule.of(problem.request), near)
+        found = found if self.shear is None else Rebased(found, self.shear)
         return found if self.outside is None else WithPriors(found, self.outside)
 
 
@@ -56,7 +59,10 @@ def build_objectives(problem: JointModel) -> Objectives:
     latent = np.sort(parameters.coordinates(names))
     if request.jeffreys or not len(latent):
         return Objectives(joint, added)
-    return Objectives(joint, added, *_integral(problem, plain, joint, latent))
+    coefficients = parameters.coordinates(problem.reml_names)
+    shear = None if discrete else Shear.of(problem.assembly.joint, coefficients)
+    inner = joint if shear is None else shear.applied(plain)
+    return Objectives(joint, added, *_integral(problem, plain, inner, latent), shear)
 
 
 def _pins(problem: JointModel) -> list[Part]:

@@ -20,6 +20,7 @@ from pointfit.numerics.newton import NewtonResult, trust_region_newton
 from pointfit.numerics.symmetric import inverse_root
 from pointfit.numerics.types import Array, Derivatives, dense, summing_matrix
 from pointfit.objective.base import Latent, Objective
+from pointfit.objective.rebasing import Shear
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.objective.wrapper import Wrapper
 
@@ -36,11 +37,16 @@ class MarginalCoefficients(Wrapper, Latent):
     """The restricted likelihood `base`, with the estimates that `marginal()` gives in its place."""
 
     def __init__(
-        self, base: Objective, marginal: Callable[[], Objective], coefficients: Array
+        self,
+        base: Objective,
+        marginal: Callable[[], Objective],
+        coefficients: Array,
+        shear: Shear | None,
     ) -> None:
         super().__init__(base)
         self.coordinates = base.latent.coordinates
         self._build, self._coefficients = marginal, coefficients
+        self._shear = shear
         self._last = np.empty(0)
 
     @cached_property
@@ -72,11 +78,13 @@ class MarginalCoefficients(Wrapper, Latent):
         x, count, root = self.with_modes(x), len(self._coefficients), root.copy()
         root[self.coordinates] = 0
         picks = dense(summing_matrix(self._coefficients, len(x)))
+        picks = picks if self._shear is None else self._shear.back(picks)
         basis = np.hstack([picks, root[:, root.any(0)]])
         free = np.flatnonzero(basis.any(1))
         hessian = self._marginal.evaluate(x, 2, free, basis[free]).hessian
-        own = picks @ inverse_root(-hessian[:count, :count], tol.SINGULAR_INFORMATION).root
-        root[:, root.any(0)] += own @ own[self._coefficients].T @ hessian[:count, count:]
+        spread = inverse_root(-hessian[:count, :count], tol.SINGULAR_INFORMATION).root
+        own = picks @ spread
+        root[:, root.any(0)] += own @ spread.T @ hessian[:count, count:]
         whole = self._marginal.latent.covariance(x, np.hstack([own, root]))
         return _as_conditional(whole, count)
 

@@ -29,7 +29,7 @@ class Problem(JointModel):
         super().__init__(binding, request, parameters)
         with reading_data():
             self._built = build_objectives(self)
-            self.unintegrated, self.normalisation, self.integral, _ = self._built
+            self.unintegrated, self.normalisation, self.integral, _, self.shear = self._built
             self.objective = self._to_maximise()
 
     def with_rule(self, rule: Rule, near: Array | None = None) -> "Problem":
@@ -46,7 +46,7 @@ class Problem(JointModel):
         if not (self.request.coefficient_rule and self.reml_names):
             return found
         coefficients = self.parameters.coordinates(self.reml_names)
-        return MarginalCoefficients(found, self._for_coefficients, coefficients)
+        return MarginalCoefficients(found, self._for_coefficients, coefficients, self.shear)
 
     def _for_coefficients(self) -> Objective:
         return self.without_reml(Rule(*self.request.coefficient_rule)).objective
