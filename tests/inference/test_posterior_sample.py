@@ -363,3 +363,20 @@ def test_the_corrected_evidence_integrates_the_effects_exactly():
     cells = stats.norm.pdf(z) * (z[1] - z[0])
     each = stats.binom.pmf(y[:, None, None], 2, special.expit(z[:, None] + 3 * z)) @ cells
     assert abs(found.value - np.log(each.prod(0) @ cells)) < 4 * found.mcse < 0.08
+
+
+def test_integrated_coefficients_of_a_raw_year_have_their_exact_posterior():
+    rng, group = np.random.default_rng(0), np.arange(24) % 6
+    year = rng.uniform(2000, 2020, 24)
+    X, y = np.vander(year, 3, increasing=True), rng.normal(size=6)[group] + rng.normal(size=24)
+    with pm.Model():
+        b, u = pm.Flat("b", shape=3), pm.Normal("u", 0, pm.HalfNormal("tau"), shape=6)
+        pm.Deterministic("middle", b @ [1, 2010, 2010**2])
+        pm.Normal("y", X @ b + u[group], 1, observed=y)
+        fit = pf.fit(integrate=["u", "b"], fixed={"tau": 1.0}, progressbar=False)
+    centred = np.vander(year - 2010, 3, increasing=True)
+    precision = np.linalg.inv(np.eye(24) + (group[:, None] == group))
+    covariance = np.linalg.inv(centred.T @ precision @ centred)
+    draws = pf.sample_posterior(fit, 500, progressbar=False).posterior["middle"]
+    assert draws.mean() == pytest.approx((covariance @ centred.T @ precision @ y)[0], abs=0.05)
+    assert draws.std() == pytest.approx(covariance[0, 0] ** 0.5, rel=0.07)

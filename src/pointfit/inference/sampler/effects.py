@@ -59,7 +59,7 @@ class EffectsSampler(IndependenceSampler):
         self, target: Target, peaks: list[Peak], excluded: list[Peak], rng: np.random.Generator
     ) -> None:
         super().__init__(target, peaks, excluded)
-        assert target.problem.integral is not None
+        assert target.problem.integral is not None and target.problem.shear is None
         marginal, size = target.problem.integral.laplace, target.size
         self.given: Conditionals = conditionals(marginal, target.problem.unintegrated)
         self._adder = summing_matrix(self.given.group, self.given.count).tocsr()

@@ -61,7 +61,9 @@ def root_or_scales(solution: Solution, free: Array) -> Array:
 def _posterior_problem(solution: Solution, keep_dropped: bool) -> Problem:
     """With Laplace's method for any effects, since it only guides the proposals."""
     problem, request = solution.problem, solution.problem.request
-    effects = tuple(n for n in request.integrate or () if n not in request.coefficients)
+    # REML's coefficients are sampled with the rest: its integral may hold them in another basis.
+    coefficients = {*request.coefficients, *problem.reml_names}
+    effects = tuple(name for name in request.integrate or () if name not in coefficients)
     changes = {"jacobian": True, "quadrature": 1, "rule": (), "coefficients": ()}
     changes |= {"flat": not keep_dropped and request.flat}
     changes |= {"jeffreys": not keep_dropped and request.jeffreys}
@@ -69,7 +71,7 @@ def _posterior_problem(solution: Solution, keep_dropped: bool) -> Problem:
         with suppress(ModelError):  # for effects that Laplace's method cannot take
             found = tuple(hierarchical_effects(problem.with_request(integrate=None), {}))
             other = problem.with_request(**changes, integrate=found)
-            if other.graph is problem.graph:
+            if other.graph is problem.graph and other.shear is None:
                 return other
     return problem.with_request(**changes, integrate=effects)
 
