@@ -91,7 +91,9 @@ def _by_distinct_values(core: RowTerm, weights: Array | None) -> list[tuple[RowT
 
 
 def _tiled_sums(core: RowTerm, weights: Array | None, points: Array) -> Array:
-    length = min(core.count, _TILE_ROWS) or 1
+    strips = -(-core.count // _TILE_ROWS)
+    strips += strips % 2 if strips > 1 else 0  # so that no core waits for the last
+    length = -(-core.count // strips) if strips else 1
     height, program = TILE // length, core.kernel.program(((),))
 
     def strip(first: int) -> Array:
