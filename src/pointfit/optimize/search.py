@@ -179,4 +179,7 @@ def _contenders(
     found += [(other.x, other.value) for other in ranked[:_CONTENDERS] if other is not own]
     best = max((other.value for other in ranked), default=-np.inf)
     margin = _weight_and_margin(multistart.restricted)[1]
-    return [x for x, value in found if value >= best - margin]
+    values = np.array([value for _, value in found])
+    # Maxima of one height are mirror images or relabellings, and two of them show that.
+    twins = np.tril(np.abs(values - values[:, None]) < tol.SAME_HEIGHT, -1).sum(1)
+    return [found[i][0] for i in np.flatnonzero((values >= best - margin) & (twins < 2))]

@@ -17,7 +17,7 @@ import numpy as np
 from pointfit.numerics.types import Array, Derivatives, Matrix, dense
 from pointfit.terms.base import Block, Term, add_up, assemble, widened
 from pointfit.terms.design import weighted_product
-from pointfit.terms.threads import cross_product, in_parallel
+from pointfit.terms.threads import in_parallel
 
 # Interpolation errs by the last digit of the largest value at a node. Beyond this many nats, as
 # for a very narrow component, each row is computed by itself.
@@ -218,6 +218,6 @@ def _covariance(features: list[Array], chances: Array, weights: Array) -> Array:
     total = weighted_product(stack, -weights, stack)
     at = 0
     for own, chance in zip(features, chances, strict=True):
-        block = slice(at, at := at + len(own))
-        total[block, block] = cross_product((own * (weights * chance * (1 - chance))).T, own.T)
+        block, by_row = slice(at, at := at + len(own)), own.T
+        total[block, block] = -weighted_product(by_row, weights * chance * (chance - 1), by_row)
     return total

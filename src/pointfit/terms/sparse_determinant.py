@@ -3,6 +3,7 @@
 import numpy as np
 
 from pointfit.model.building import building
+from pointfit.model.evaluation.blocks import value_by_blocks
 from pointfit.model.lowering.matrices import Factorised, possibly_nonzero
 from pointfit.numerics.cholesky import Factor, Pattern
 from pointfit.numerics.differences import slope
@@ -99,7 +100,7 @@ def sparse_determinant(context: Context, found: Factorised) -> Term | None:
         return None
     with building():
         mask = possibly_nonzero(found.matrix, values)
-    stored = np.broadcast_to(values.value(mask), shape).reshape(size, size)
+    stored = np.broadcast_to(value_by_blocks(values, mask), shape).reshape(size, size)
     own, positions = context.narrowed(found.matrix)
     if np.count_nonzero(stored) > _MOST_FILL * size**2 or len(positions) > _MOST_PARAMETERS:
         return None

@@ -12,6 +12,7 @@ from pytensor.tensor.math import All
 
 from pointfit.algebra.build import call, where
 from pointfit.algebra.expression import IMPOSSIBLE, TRUE, Expr, constant
+from pointfit.model.evaluation.blocks import value_by_blocks
 from pointfit.model.evaluation.evaluator import through
 from pointfit.model.evaluation.scalars import UnsupportedError
 from pointfit.model.lowering.contractions import softmax_axes
@@ -52,7 +53,7 @@ def _holds(rows: ElementReader, test: Variable, checked: Variable, index: Index)
     if isinstance(op, All | MakeVector | ScalarFromTensor):
         return _all([_holds(rows, part, checked, index) for part in test.owner.inputs])
     lengths, checked_shape = rows.values.shape(test), rows.values.shape(checked)
-    if not rows.values.varies(test) and np.all(rows.values.value(test)):
+    if not rows.values.varies(test) and np.all(value_by_blocks(rows.values, test)):
         return TRUE
     if _bounds_a_share(rows, test):
         return TRUE
