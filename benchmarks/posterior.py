@@ -15,6 +15,7 @@ nutpie has 4 chains of 1,000 + 1,000 iterations. Where that is slow it is cut sh
 """
 
 import argparse
+import gc
 import json
 import os
 import subprocess
@@ -76,6 +77,7 @@ def by_pointfit(name, reference):
     import pointfit as pf
 
     model, options = declared(name, reference)
+    gc.collect()  # of what the imports left, as before every timing here
     began = clocks()
     try:
         tree = pf.sample_posterior(pf.fit(model, progressbar=False, **options), progressbar=False)
@@ -88,6 +90,7 @@ def by_nutpie(name, reference):
     import nutpie
 
     model, count = declared(name, reference)[0], SHORT if name in LONG else 1000
+    gc.collect()
     began = clocks()
     compiled = nutpie.compile_pymc_model(model)
     ready = clocks()

@@ -25,6 +25,7 @@ from pointfit.model.ops import op_of
 from pointfit.numerics.types import Array, Matrix
 
 _LONGEST_CUMSUM = 3000
+_NARROW, _MANY_ROWS = 4, 200_000  # columns that are written out, unless copying them would be slow
 _FULL_ENOUGH = 0.1  # share of a matrix's entries, above which BLAS beats a sparse product
 
 
@@ -50,7 +51,10 @@ def dot(rows: ElementReader, var: Variable, index: Index) -> Expr:
         matrix = values.value(data).T if flipped else values.value(data)
         row, *rest = index[::-1] if flipped else index
         width = values.size(coefficients) // length
-        worthwhile = length > (4 if isinstance(row, Each) else SHORT) or sparse.issparse(matrix)
+        narrow = _NARROW if rows.count < _MANY_ROWS or width > 1 else 1
+        worthwhile = length > (narrow if isinstance(row, Each) else SHORT) or sparse.issparse(
+            matrix
+        )
         if rest and isinstance(rest[0], Each):
             if worthwhile and (width <= SHORT or length > SHORT):
                 return rows.select(index, 1 - flipped, width, lambda chosen: rows.at(var, chosen))
