@@ -9,6 +9,7 @@ import numpy as np
 from pointfit.numerics.newton import NewtonResult, rounding_noise
 from pointfit.numerics.types import Array
 from pointfit.objective.restricted import RestrictedObjective
+from pointfit.optimize.absorption import absorbed
 from pointfit.optimize.geometry import Geometry
 from pointfit.optimize.piecewise import ActiveConstraint
 
@@ -29,7 +30,9 @@ class Maximum:
     def rounding(self) -> float:
         """The rounding error of the value."""
         level = self.restricted(self.ascent.z, 0).value
-        return max(self.ascent.noise, rounding_noise(self.restricted, self.ascent.z, level))
+        noise = max(self.ascent.noise, rounding_noise(self.restricted, self.ascent.z, level))
+        # Such a value is the same far and wide, so it passes for a limit or a ridge.
+        return max(noise, absorbed(self.restricted.objective, self.x) if self.is_degenerate else 0)
 
     @property
     def is_degenerate(self) -> bool:
