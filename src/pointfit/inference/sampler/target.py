@@ -115,6 +115,10 @@ class Target:
         if not is_settled and (peak := self.climbed(z)):
             return peak
         peak = Peak(z, root_or_scales(self.mode, self.surface.free), self.surface(z, 0).value)
+        # The Jacobian moves the mode of a log scale by as many SE as that scale's SE is e-folds.
+        widths = np.linalg.norm(peak.root.reshape(len(z), -1), axis=1) if len(z) else z
+        if is_settled and (widths[self.surface.is_log_scale] > 1).any():
+            peak = self.climbed(z) or peak
         return peak if self.is_smooth else self._smoothed(self._rescaled(peak))
 
     def climbed(self, z: Array) -> Peak | None:
