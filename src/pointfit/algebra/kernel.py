@@ -1,6 +1,6 @@
 """Turns formulas into straight-line NumPy code. There is no JIT: this takes about a millisecond."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import combinations_with_replacement
 from typing import Any
@@ -13,8 +13,10 @@ from pointfit.algebra.expression import ZERO, Expr, ordered, truth
 from pointfit.algebra.functions import function_of
 from pointfit.algebra.merging import merge_branches, share_softplus_tails
 from pointfit.numerics.special import strong_product, strong_quotient
+from pointfit.numerics.types import Array
 
 type Key = tuple[int, ...]  # the unknowns to differentiate by, in ascending order
+type Table = dict[Key, Array]  # a value for each row, by the key of a derivative
 type Program = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
@@ -69,10 +71,18 @@ class Kernel:
         self._differentiate = Differentiator()
         self._formulas: dict[tuple[Key, ...], tuple[Expr, ...]] = {}
         self._keys: dict[int, tuple[Key, ...]] = {0: ((),)}
+        self._nonzero: dict[tuple[Key, ...], tuple[Key, ...]] = {}
         self._settled: dict[tuple[tuple[Expr, bool], ...], Kernel] = {}
 
     def derivative(self, key: Key) -> Expr:
         return self._differentiate(self.root, key)
+
+    def nonzero(self, keys: Iterable[Key]) -> tuple[Key, ...]:
+        """The distinct keys, each in order, whose derivatives are not identically zero."""
+        if (given := tuple(keys)) not in self._nonzero:
+            distinct = dict.fromkeys(tuple(sorted(key)) for key in given)
+            self._nonzero[given] = tuple(k for k in distinct if self.derivative(k) is not ZERO)
+        return self._nonzero[given]
 
     def keys(self, order: int) -> tuple[Key, ...]:
         """The value, each first derivative, and the higher ones that are not identically zero."""

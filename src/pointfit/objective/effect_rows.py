@@ -1,20 +1,16 @@
 """The rows of one term, as a function of the effects that enter its linear predictors."""
 
-from collections.abc import Iterable
 from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
 
-from pointfit.algebra.expression import ZERO
-from pointfit.algebra.kernel import Key
+from pointfit.algebra.kernel import Key, Table
 from pointfit.numerics.pairs import Pairs, pair_count
 from pointfit.numerics.types import Array
 from pointfit.objective.loadings import split_designs
 from pointfit.terms.design import weighted_product
 from pointfit.terms.rowwise import RowTerm
-
-type Table = dict[Key, Array]  # a value for each row, by the predictors of a derivative
 
 
 def joined(*keys: Key) -> Key:
@@ -41,17 +37,13 @@ class EffectRows:
         self.matrices = term.matrices(slice(0, term.count))
         self.loadings, self.designs = split_designs(term, latent)
         self.transposed = {predictor: loading.T for predictor, loading in self.loadings.items()}
-        every = [(c,) for c in range(term.width)]
-        self.pairs = self.nonzero(combinations_with_replacement(self.loadings, 2))
+        every, nonzero = [(c,) for c in range(term.width)], term.kernel.nonzero
+        self.pairs = nonzero(combinations_with_replacement(self.loadings, 2))
         self.inner_keys = ((), *((k,) for k in self.loadings), *self.pairs)
-        self.mixed = self.nonzero(joined((k,), c) for k in self.loadings for c in every)
-        self.third = self.nonzero(joined(pair, c) for pair in self.pairs for c in every)
+        self.mixed = nonzero(joined((k,), c) for k in self.loadings for c in every)
+        self.third = nonzero(joined(pair, c) for pair in self.pairs for c in every)
         self.outer_keys = (*every, *self.mixed, *self.third)
         self.maps: list[Pairs] = []
-
-    def nonzero(self, keys: Iterable[Key]) -> tuple[Key, ...]:
-        derivative = self.term.kernel.derivative
-        return tuple(key for key in dict.fromkeys(keys) if derivative(key) is not ZERO)
 
     @property
     def pair_count(self) -> float:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from pointfit.algebra.kernel import Table
 from pointfit.numerics.cholesky import Factor, Pattern
 from pointfit.numerics.differences import Differencer, slopes
 from pointfit.numerics.types import Array, dense, summing_matrix
 from pointfit.objective.base import Objective
-from pointfit.objective.effect_rows import EffectRows, Table, joined, weighted_sum
+from pointfit.objective.effect_rows import EffectRows, joined, weighted_sum
 from pointfit.objective.joint import Joint
 from pointfit.terms.rowwise import RowTerm
 

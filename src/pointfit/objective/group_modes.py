@@ -28,7 +28,7 @@ def local_density(block: Block, y: Array, u: Array, is_used: Array) -> Local:
     value, gradient = np.zeros(len(u)), np.zeros((size, len(u)))
     curvature = np.eye(size)[..., None] * ~is_used.T
     for own in block.terms:
-        pairs = own.nonzero(combinations_with_replacement(own.loadings, 2))
+        pairs = own.kernel.nonzero(combinations_with_replacement(own.loadings, 2))
         table = own.checked_table(((), *((k,) for k in own.loadings), *pairs), y, u)
         value += own.add_up(table[()])
         for k, loading in own.loadings.items():

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
+from pointfit.algebra.kernel import Table
 from pointfit.numerics.cholesky import Factor, Pattern
 from pointfit.numerics.types import Array, Derivatives, dense, summing_matrix
-from pointfit.objective.effect_rows import EffectRows, Table, joined, weighted_sum
+from pointfit.objective.effect_rows import EffectRows, joined, weighted_sum
 from pointfit.objective.effects import RowEffects, Slopes
 
 _PROBES = 4  # vectors of signs
@@ -58,8 +59,10 @@ def _signs(pattern: Pattern) -> Array:
 
 def _curvatures(own: EffectRows, x: Array, slopes: Slopes) -> Table:
     """G of each row, in its predictors."""
-    pairs = own.nonzero(combinations_with_replacement(range(own.term.width), 2))
-    keys = own.nonzero(joined(pair, more) for pair in pairs for more in ((), *slopes.multipliers))
+    pairs = own.term.kernel.nonzero(combinations_with_replacement(range(own.term.width), 2))
+    keys = own.term.kernel.nonzero(
+        joined(pair, more) for pair in pairs for more in ((), *slopes.multipliers)
+    )
     missing = tuple(key for key in keys if key not in slopes.table)
     table = slopes.table | own.table(missing, own.term.predictors(x, own.matrices))
     return {pair: table[pair] + weighted_sum(table, pair, slopes.multipliers) for pair in pairs}

@@ -3,27 +3,18 @@
 Arrays have the nodes on their first axis, and rows or groups on their last.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import combinations_with_replacement
 
 import numpy as np
 from scipy import sparse
 
-from pointfit.algebra.expression import ZERO
-from pointfit.algebra.kernel import Kernel, Key
+from pointfit.algebra.kernel import Kernel, Key, Table
 from pointfit.numerics.types import Array, Matrix, dense
 from pointfit.terms.design import Design, weighted_product
 
-type Table = dict[Key, Array]  # derivatives of each row in its predictors
-
 _DENSE_SCORES = 0.1  # share of (group, parameter) pairs in use, above which BLAS is the faster
-
-
-@lru_cache(maxsize=512)
-def _nonzero(kernel: Kernel, keys: tuple[Key, ...]) -> tuple[Key, ...]:
-    distinct = dict.fromkeys(tuple(sorted(key)) for key in keys)
-    return tuple(key for key in distinct if kernel.derivative(key) is not ZERO)
 
 
 class Rows:
@@ -73,12 +64,9 @@ class Rows:
         found[..., self._present] = np.add.reduceat(by_row, self._starts, axis=-1)
         return found
 
-    def nonzero(self, keys: Iterable[Key]) -> tuple[Key, ...]:
-        return _nonzero(self.kernel, tuple(keys))
-
     @cached_property
     def pairs(self) -> tuple[Key, ...]:
-        return self.nonzero(combinations_with_replacement(self.visible, 2))
+        return self.kernel.nonzero(combinations_with_replacement(self.visible, 2))
 
     def predictors(self, y: Array, centre: Array) -> list[Array]:
         """At the parameters `y`, with each group's latent variables at its row of `centre`."""

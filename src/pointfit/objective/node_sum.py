@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from pointfit.algebra.kernel import Table
 from pointfit.numerics.types import Array, Derivatives, Matrix, dense, summing_matrix
 from pointfit.objective.joint import Joint, Part, restrict
 from pointfit.objective.loadings import (
@@ -23,7 +24,7 @@ from pointfit.objective.loadings import (
     reads_directly,
     split_designs,
 )
-from pointfit.objective.node_blocks import Block, Rows, Table
+from pointfit.objective.node_blocks import Block, Rows
 from pointfit.terms.base import Term, refuse_if_too_dense
 from pointfit.terms.composite import row_core
 from pointfit.terms.design import Design

@@ -13,6 +13,7 @@ from itertools import combinations_with_replacement, product
 import numpy as np
 from scipy import special
 
+from pointfit.algebra.kernel import Table
 from pointfit.errors import Finding, ModelError
 from pointfit.numerics.differences import GradientDifferencer
 from pointfit.numerics.types import Array, Derivatives
@@ -21,7 +22,7 @@ from pointfit.objective.base import Objective, Traits
 from pointfit.objective.group_modes import group_modes
 from pointfit.objective.laplace import LaplaceMarginal
 from pointfit.objective.loadings import Partition
-from pointfit.objective.node_blocks import Block, Table
+from pointfit.objective.node_blocks import Block
 from pointfit.objective.node_sum import Cotangents, Nodes, NodeSum, Sums
 from pointfit.objective.refinement import Refinement
 
@@ -239,7 +240,7 @@ def _add_motion(
         every = sorted({*own.visible, *own.loadings})
         pairs = list(combinations_with_replacement(own.loadings, 2))
         keys = [(*key, c) for key in [*pairs, *((k,) for k in own.loadings)] for c in every]
-        table = own.checked_table(own.nonzero(keys), y, nodes.centre)
+        table = own.checked_table(own.kernel.nonzero(keys), y, nodes.centre)
         by_row = own.spread(bend)
         for a, b in pairs:
             leverage = np.einsum("in,ijn,jn->n", own.loadings[a], by_row, own.loadings[b])

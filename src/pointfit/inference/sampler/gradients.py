@@ -8,7 +8,7 @@ from scipy import sparse
 
 from pointfit.algebra.native.tape import Cells, Tape
 from pointfit.model.stand_in import Density
-from pointfit.numerics.types import Array, Matrix
+from pointfit.numerics.types import Array, selecting_matrix
 from pointfit.objective.joint import Joint
 from pointfit.objective.restricted import RestrictedObjective
 from pointfit.optimize.progress import quietly
@@ -85,7 +85,7 @@ def _suits_a_tape(term: Term) -> bool:
 
 def _recorded(joint: Joint, restricted: RestrictedObjective, whitening: Whitening) -> Tape:
     tape, (scale, axes, stretch) = Tape(len(restricted.free)), whitening
-    placing = _picking(restricted.free, joint.size).T @ sparse.diags_array(scale)
+    placing = selecting_matrix(restricted.free, joint.size).T @ sparse.diags_array(scale)
     x = tape.product(restricted.origin[:, None], tape.one)
     tape.add_product(x, placing, tape.input)
     tape.add_product(x, placing @ (axes * stretch), tape.product(axes.T, tape.input))
@@ -115,12 +115,7 @@ def _record(tape: Tape, term: Term, x: Cells, rows: Cells) -> None:
         for design, matrix in zip(term.designs, term.matrices(), strict=True):
             if design.predictor not in predictors:
                 predictors[design.predictor] = tape.cells(term.count)
-            coefficients = tape.product(_picking(design.index, x.length), x)
+            coefficients = tape.product(selecting_matrix(design.index, x.length), x)
             tape.add_product(predictors[design.predictor], matrix, coefficients)
         formulas = list(map(term.kernel.derivative, term.kernel.keys(1)))
         tape.add_rows(rows, formulas, predictors, term.columns)
-
-
-def _picking(index: Array, size: int) -> Matrix:
-    count = len(index)
-    return sparse.csr_array((np.ones(count), index, np.arange(count + 1)), (count, size))
